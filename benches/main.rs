@@ -15,6 +15,7 @@ mod simulation;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/support/mod.rs"]
 mod support;
+mod targets;
 mod waves;
 
 use std::{
@@ -25,6 +26,7 @@ use std::{
 const USAGE: &str = "Name a benchmark:
   scale [CLUSTERS…]       idle, a rollout and a restart; default: 1000 and 10000
   postgres [CLUSTERS]     that rollout with two daemons, and a failover
+  targets [TARGETS…]      many targets in one cluster; default: 20, 200 and 2000
   race                    beside kubectl, on a real API server
   gap, waves              how soon the next pod and the next wave follow; plan
   large-clusters          clusters with 5,000 pods and 1,000 nodes
@@ -58,6 +60,7 @@ async fn main() -> ExitCode {
     match args.first().map(String::as_str) {
         Some("scale") => scale::run(if numbers.is_empty() { &[1000, 10_000] } else { &numbers }).await,
         Some("postgres") => scale::on_postgres(number(0, 10_000)).await,
+        Some("targets") => targets::run(if numbers.is_empty() { &[20, 200, 2000] } else { &numbers }).await,
         Some("race") => race::run().await,
         Some("gap") => gap::run().await,
         Some("waves") => waves::run().await,

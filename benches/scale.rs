@@ -23,6 +23,10 @@ const IDLE_DURATION: Duration = Duration::from_secs(120);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 const SECOND: Duration = Duration::from_secs(1);
 
+const STATUS: &str = "/api/v1/status";
+const SUMMARY: &str = "/api/v1/summary";
+const PAGE: &str = "/api/v1/status?phase=Pending,UpToDate&limit=100";
+
 /// Memory in MiB, and CPU in seconds.
 type Cost = [f64; 2];
 
@@ -30,6 +34,8 @@ type Cost = [f64; 2];
 struct ResponseTimes {
     metrics: Vec<Duration>,
     status: Vec<Duration>,
+    summary: Vec<Duration>,
+    page: Vec<Duration>,
     /// The largest number of series that one upgrade has, and that one health component has.
     series: [usize; 2],
 }
@@ -53,18 +59,25 @@ impl ResponseTimes {
     }
 
     async fn fetch_status(&mut self, daemon: &Daemon<'_>) {
-        let began = Instant::now();
-        daemon.request("/api/v1/status").send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
-        self.status.push(began.elapsed());
+        for (route, times) in [(SUMMARY, &mut self.summary), (PAGE, &mut self.page), (STATUS, &mut self.status)] {
+            let began = Instant::now();
+            daemon.request(route).send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
+            times.push(began.elapsed());
+        }
     }
 
     fn report(mut self) {
-        for (route, times) in [("/metrics", &mut self.metrics), ("/api/v1/status", &mut self.status)] {
+        for (route, times, limit) in [
+            ("/metrics", &mut self.metrics, 250),
+            (STATUS, &mut self.status, 250),
+            (SUMMARY, &mut self.summary, 100),
+            (PAGE, &mut self.page, 100),
+        ] {
             times.sort();
             let median = times[times.len() / 2];
             let longest = times[times.len() - 1];
             println!("  {route}: median {median:.0?}, longest {longest:.0?} of {}", times.len());
-            goal(longest < Duration::from_millis(250), "answers within 250 ms");
+            goal(longest < Duration::from_millis(limit), &format!("answers within {limit} ms"));
         }
         println!("  at most {} series for an upgrade, and {} for a component", self.series[0], self.series[1]);
         goal(self.series[0] <= 8 && self.series[1] <= 3, "8 series for an upgrade, and 3 for a component");

@@ -9,7 +9,7 @@ use crate::{
     config::fleet::{Cluster, Fleet, Rollout},
     domain::{
         run::Run,
-        spec::fleet::UpgradeSpec,
+        spec::{after::earlier_in_cluster, fleet::UpgradeSpec},
         types::names::{ClusterName, RolloutName},
     },
 };
@@ -25,6 +25,17 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    pub fn spec_of(&self, rollout: &RolloutName) -> Option<&UpgradeSpec> {
+        self.specs.iter().find(|spec| spec.id.rollout == *rollout)
+    }
+
+    /// The specs of the rollouts that `rollout` waits for within this cluster.
+    pub fn earlier_specs(&self, rollout: &RolloutName) -> impl Iterator<Item = &UpgradeSpec> {
+        let after_of =
+            |name: &RolloutName| self.spec_of(name).map(|spec| spec.rollout.after.clone()).unwrap_or_default();
+        earlier_in_cluster(rollout, after_of).into_iter().filter_map(|name| self.spec_of(&name))
+    }
+
     pub fn for_all_clusters(fleet: &Fleet, runs: &BTreeMap<RolloutName, Run>) -> HashMap<ClusterName, Arc<Self>> {
         let mut by_cluster: HashMap<_, _> =
             fleet.clusters.iter().map(|cluster| (&cluster.name, (cluster, Vec::new(), Vec::new()))).collect();

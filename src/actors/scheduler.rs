@@ -131,10 +131,17 @@ impl Scheduler {
         self.next_probe = NextProbe::Queued(ctx.spawn(queued), priority);
     }
 
-    fn decide_start(&self, request: StartRequest) -> impl Future<Output = Result<StartDecision, MailboxError>> + use<> {
-        let gates = self.admission.ask(QueryGates(request.query.clone()));
-        // The clock is read after Admission replies, so that the decision is as fresh as possible.
-        async move { Ok(request.decision(gates.await?, Timestamp::now())) }
+    fn decide_starts(
+        &self,
+        requests: Vec<StartRequest>,
+    ) -> impl Future<Output = Result<Vec<StartDecision>, MailboxError>> + use<> {
+        let gates = self.admission.ask(QueryGates(requests.iter().map(|request| request.query.clone()).collect()));
+        async move {
+            let gates = gates.await?;
+            // The clock is read after Admission replies, so that the decisions are as fresh as possible.
+            let now = Timestamp::now();
+            Ok(requests.iter().zip(gates).map(|(request, gates)| request.decision(gates, now)).collect())
+        }
     }
 }
 
@@ -199,8 +206,7 @@ impl Handler<DecideStarts> for Scheduler {
 
     fn handle(&mut self, DecideStarts(requests): DecideStarts, _: &mut Context<Self>) -> Self::Result {
         fail::fail_point!("scheduler");
-        let decisions = futures::future::try_join_all(requests.into_iter().map(|request| self.decide_start(request)));
-        Box::pin(decisions.into_actor(self))
+        Box::pin(self.decide_starts(requests).into_actor(self))
     }
 }
 
@@ -219,8 +225,8 @@ impl Handler<DecideFirstWrite> for Scheduler {
     type Result = ResponseActFuture<Self, <DecideFirstWrite as Message>::Result>;
 
     fn handle(&mut self, DecideFirstWrite(request): DecideFirstWrite, _: &mut Context<Self>) -> Self::Result {
-        Box::pin(self.decide_start(request).into_actor(self).map(|decision, _, _| {
-            let StartDecision { timing, admission } = decision?;
+        Box::pin(self.decide_starts(vec![request]).into_actor(self).map(|decisions, _, _| {
+            let StartDecision { timing, admission, .. } = decisions?.pop().ok_or(MailboxError::Closed)?;
             Ok(match admission.gates.first().or(timing.blocker()) {
                 Some(wait) => Decision::Hold(wait.clone()),
                 None => Decision::Proceed,

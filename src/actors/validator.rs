@@ -87,7 +87,7 @@ impl Handler<RunPreflight> for Validator {
         fail::fail_point!("validator");
         if request.has_checks() {
             self.checks.get_or_insert_default();
-        } else if !request.has_attempt() {
+        } else if !request.has_attempt() && !request.is_partial {
             self.checks = None;
         }
         let leases = leases_held_by_others(&self.leases);

@@ -13,3 +13,5 @@ pub mod report;
 mod schemas;
 pub mod sign_in;
 pub mod status;
+pub mod status_filter;
+pub mod summary;

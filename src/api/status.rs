@@ -31,6 +31,9 @@ pub struct Status {
     pub fleet_error: Option<String>,
     /// Set by `pause --all`, or automatically when a new store finds upgrades that another store left unfinished.
     pub paused: Option<Note>,
+    /// Set if `limit` has left clusters out. Pass it as `after` to get the next page.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<ClusterName>,
 }
 
 /// The state of one cluster.
@@ -214,6 +217,7 @@ impl StatusOutline {
                 rollouts,
                 fleet_error: None,
                 paused: state.fleet_pause_note().cloned(),
+                next: None,
             },
             clusters: state.clusters.values().filter(|cluster| cluster.listed).cloned().collect(),
             upgrades,
@@ -227,7 +231,10 @@ impl Status {
     }
 
     pub fn with_forecast(state: &State, forecast: &Forecast) -> Self {
-        let StatusOutline { mut status, clusters, upgrades } = StatusOutline::of(state);
+        Self::from_outline(StatusOutline::of(state), forecast)
+    }
+
+    pub fn from_outline(StatusOutline { mut status, clusters, upgrades }: StatusOutline, forecast: &Forecast) -> Self {
         status.clusters = clusters.iter().map(|cluster| ClusterStatus::of(cluster)).collect();
         for (rollout, upgrades) in status.rollouts.iter_mut().zip(upgrades) {
             rollout.upgrades = upgrades.iter().map(|upgrade| UpgradeStatus::with_forecast(upgrade, forecast)).collect();

@@ -200,8 +200,13 @@ impl CheckRunner {
             .unwrap_or_default()
     }
 
+    /// How many results have had another status than the result before.
+    pub fn change_count(&self) -> u64 {
+        *self.changes.borrow()
+    }
+
     pub fn signal(&self) -> ResultSignal {
-        ResultSignal { changes: self.changes.subscribe(), known_changes: *self.changes.borrow() }
+        ResultSignal { changes: self.changes.subscribe(), known_changes: self.change_count() }
     }
 
     /// Starts a run, unless a run is under way. With a scope, a watchable check then keeps its result current.

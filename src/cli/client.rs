@@ -19,6 +19,8 @@ use crate::{
         report::ReportQuery,
         sign_in::{RevokeRequest, SignInOffer, SignOutReceipt},
         status::Status,
+        status_filter::StatusFilter,
+        summary::StatusSummary,
     },
     config::{access::Role, settings::Settings},
     domain::{
@@ -144,8 +146,12 @@ impl DaemonClient {
         Ok(())
     }
 
-    pub async fn status(&self) -> anyhow::Result<Status> {
-        Ok(self.fetch(self.request(Method::GET, &["status"]).query(&[("awaitForecast", true)])).await??)
+    pub async fn status(&self, filter: &StatusFilter) -> anyhow::Result<Status> {
+        Ok(self.fetch(self.request(Method::GET, &["status"]).query(&[("awaitForecast", true)]).query(filter)).await??)
+    }
+
+    pub async fn summary(&self) -> anyhow::Result<StatusSummary> {
+        Ok(self.fetch(self.request(Method::GET, &["summary"])).await??)
     }
 
     pub async fn history(&self, query: &HistoryQuery) -> anyhow::Result<History> {

@@ -1,7 +1,6 @@
 //! The commands that only read: `fleetup status`, `why`, `history` and `health`.
 
 use std::{
-    collections::HashSet,
     io::{self, IsTerminal},
     time::Duration,
 };
@@ -21,6 +20,7 @@ use crate::{
         changes::{ChangesQuery, ClusterChange},
         history::HistoryQuery,
         status::Status,
+        status_filter::StatusFilter,
     },
     config::settings::Settings,
     domain::forecast::completion::Completion,
@@ -52,39 +52,34 @@ impl WatchFrame {
     }
 }
 
-/// Keeps only what the filters of `fleetup status` select.
-fn apply_filters(mut status: Status, StatusArgs { rollout, selector, phase, .. }: &StatusArgs) -> Status {
-    status.rollouts.retain(|own| rollout.as_deref().is_none_or(|wanted| wanted == own.name.as_str()));
-    status.clusters.retain(|cluster| selector.as_ref().is_none_or(|selector| selector.matches(&cluster.labels)));
-    if selector.is_some() || !phase.is_empty() {
-        let selected: HashSet<_> = status.clusters.iter().map(|cluster| &cluster.name).collect();
-        for rollout in &mut status.rollouts {
-            rollout.upgrades.retain(|upgrade| selector.is_none() || selected.contains(&upgrade.cluster));
-            rollout.upgrades.retain(|upgrade| phase.is_empty() || phase.contains(&upgrade.phase));
-        }
-        status.rollouts.retain(|rollout| !rollout.upgrades.is_empty());
-    }
-    if rollout.is_some() || !phase.is_empty() {
-        let shown: HashSet<_> = status.upgrades().map(|(_, upgrade)| upgrade.cluster.clone()).collect();
-        status.clusters.retain(|cluster| shown.contains(&cluster.name));
-    }
-    status
-}
-
 pub async fn status(settings: &Settings, args: &StatusArgs) -> CliResult {
     let format = args.format.output;
     let source = DataSource::find(settings)?;
-    let first = source.status().await?;
-    let known: Vec<_> = first.rollouts.iter().map(|rollout| rollout.name.as_str()).collect();
-    if let Some(rollout) = args.rollout.as_deref().filter(|rollout| !known.contains(rollout)) {
-        return Err(CliError::usage(anyhow!("there is no rollout {rollout:?}; {}", suggest(rollout, &known))));
-    }
-    let had_rollouts = !first.rollouts.is_empty();
-    let first = apply_filters(first, args);
-    if had_rollouts && first.rollouts.is_empty() && !args.watch && format == OutputFormat::Text {
+    if args.summary {
+        let summary = source.summary().await?;
         output::note(&source);
-        output::print("No upgrade matches these filters.")?;
+        output::result(format, &summary, render::summary)?;
         return Ok(Completion::Done);
+    }
+    let filter = StatusFilter {
+        rollout: args.rollout.clone(),
+        selector: args.selector.clone(),
+        phase: args.phase.clone(),
+        ..StatusFilter::default()
+    };
+    let first = source.status(&filter).await?;
+    let is_filtered = filter.rollout.is_some() || filter.selector.is_some() || !filter.phase.is_empty();
+    if is_filtered && first.rollouts.is_empty() {
+        let summary = source.summary().await?;
+        let known: Vec<_> = summary.rollouts.iter().map(|rollout| rollout.name.as_str()).collect();
+        if let Some(rollout) = args.rollout.as_deref().filter(|rollout| !known.contains(rollout)) {
+            return Err(CliError::usage(anyhow!("there is no rollout {rollout:?}; {}", suggest(rollout, &known))));
+        }
+        if !known.is_empty() && !args.watch && format == OutputFormat::Text {
+            output::note(&source);
+            output::print("No upgrade matches these filters.")?;
+            return Ok(Completion::Done);
+        }
     }
     if !args.watch {
         output::note(&source);
@@ -101,8 +96,8 @@ pub async fn status(settings: &Settings, args: &StatusArgs) -> CliResult {
         tokio::time::sleep(WATCH_INTERVAL).await;
         // The source is looked up each time, because the daemon may stop, or restart at another address.
         let source = DataSource::find(settings)?;
-        next = match source.status().await {
-            Ok(status) => WatchFrame { note: source.to_string(), status: Some(apply_filters(status, args)) },
+        next = match source.status(&filter).await {
+            Ok(status) => WatchFrame { note: source.to_string(), status: Some(status) },
             Err(error) => WatchFrame { note: format!("{error:#}; still trying"), status: None },
         };
     }
@@ -118,16 +113,14 @@ struct WhyReport<'a> {
 
 pub async fn why(settings: &Settings, cluster: &str, since: Option<Timestamp>, format: OutputFormat) -> CliResult {
     let source = DataSource::find(settings)?;
-    let mut status = source.status().await?;
-    let known: Vec<_> = status.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
-    if !known.contains(&cluster) {
+    let mut status =
+        source.status(&StatusFilter { cluster: Some(cluster.to_owned()), ..StatusFilter::default() }).await?;
+    if status.clusters.is_empty() {
+        let all = source.status(&StatusFilter::default()).await?;
+        let known: Vec<_> = all.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
         return Err(CliError::usage(anyhow!("there is no cluster {cluster:?}; {}", suggest(cluster, &known))));
     }
-    status.clusters.retain(|candidate| candidate.name.as_str() == cluster);
-    status.rollouts.retain_mut(|rollout| {
-        rollout.upgrades.retain(|upgrade| upgrade.cluster.as_str() == cluster);
-        !rollout.upgrades.is_empty() || rollout.version.as_str().is_empty()
-    });
+    status.rollouts.retain(|rollout| !rollout.upgrades.is_empty() || rollout.version.as_str().is_empty());
     let changes = source.changes(&ChangesQuery { cluster: cluster.to_owned(), since }).await?;
     output::note(&source);
     let report = WhyReport { status: &status, changes: &changes.changes };

@@ -10,9 +10,12 @@ use crate::{
     api::{
         changes::{ChangesQuery, ClusterChanges},
         history::{History, HistoryQuery},
-        status::Status,
+        status::{Status, StatusOutline},
+        status_filter::StatusFilter,
+        summary::StatusSummary,
     },
     config::settings::{DEFAULT_LISTEN, Settings},
+    domain::forecast::Forecast,
     store::{Location, Store, history::EVERYTHING},
 };
 
@@ -96,10 +99,21 @@ impl DataSource {
         Ok(Self::Daemon(DaemonClient::with_token(&server, settings, hint).map_err(CliError::usage)?))
     }
 
-    pub async fn status(&self) -> anyhow::Result<Status> {
+    pub async fn status(&self, filter: &StatusFilter) -> anyhow::Result<Status> {
+        let mut outline = match self {
+            Self::Daemon(client) => return client.status(filter).await,
+            Self::Store(location) => StatusOutline::of(&open_to_read(location).await?.state().await?),
+        };
+        filter.apply(&mut outline);
+        Ok(Status::from_outline(outline, &Forecast::new()))
+    }
+
+    pub async fn summary(&self) -> anyhow::Result<StatusSummary> {
         match self {
-            Self::Daemon(client) => client.status().await,
-            Self::Store(location) => Ok(Status::of(&open_to_read(location).await?.state().await?)),
+            Self::Daemon(client) => client.summary().await,
+            Self::Store(location) => {
+                Ok(StatusSummary::of(StatusOutline::of(&open_to_read(location).await?.state().await?)))
+            }
         }
     }
 

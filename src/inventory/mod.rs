@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// The most clusters that are read at once.
-const MAX_CONCURRENT_CLUSTERS: usize = 48;
+const MAX_CONCURRENT_CLUSTERS: usize = 96;
 
 /// The permissions that the inventory needs. Helm keeps its releases in Secrets.
 pub fn permissions(reads_secrets: bool) -> Vec<Permission> {

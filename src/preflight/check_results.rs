@@ -1,6 +1,10 @@
 //! The checks' part of a preflight: which checks to run, and which of their results count for each target.
 
-use std::{cell::RefCell, collections::HashMap, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -34,6 +38,8 @@ const SOAK_SLACK: Duration = Duration::from_secs(60);
 pub struct ClusterChecks {
     pub runner: CheckRunner,
     periods: RefCell<HashMap<UpgradeId, CheckPeriod>>,
+    /// [`CheckRunner::change_count`] at the last probe that covered every target.
+    known_changes: Cell<u64>,
 }
 
 /// Why a probe takes place, as far as that matters to its checks.
@@ -43,7 +49,7 @@ pub struct ProbeContext {
     /// A check's result caused this probe, so the probe does not run all the checks again.
     pub is_for_result: bool,
     /// The upgrades that the last probe left waiting for a result.
-    pub awaiting: Vec<UpgradeId>,
+    pub awaiting: BTreeSet<UpgradeId>,
     /// No other probe will follow, so this probe waits for every result.
     pub is_only_probe: bool,
     /// The credentials cannot write, so no permission is tested, and no refused dry run counts.
@@ -149,7 +155,9 @@ impl ClusterChecks {
     ) {
         let context = &request.context;
         let is_listed = |spec: &CheckSpec| targets.iter().any(|target| target.specs.contains(spec));
-        self.runner.retain(&request.cluster.endpoint, is_listed, request.has_attempt());
+        if !request.is_partial {
+            self.runner.retain(&request.cluster.endpoint, is_listed, request.has_attempt());
+        }
         let client = match &request.client {
             Ok(client) => client,
             Err(unreachable) => {
@@ -162,7 +170,7 @@ impl ClusterChecks {
                 return;
             }
         };
-        let periods = self.advance_periods(targets, context, began_at);
+        let periods = self.advance_periods(targets, request, began_at);
         self.start_due_runs(targets, &periods, context, client, true);
         if context.is_only_probe {
             self.runner.wait_for_all().await;
@@ -185,6 +193,11 @@ impl ClusterChecks {
             result.awaited_check = None;
         }
         report.signal = Some(self.runner.signal());
+        if request.is_partial {
+            report.needs_complete_probe |= self.known_changes.get() != self.runner.change_count();
+        } else {
+            self.known_changes.set(self.runner.change_count());
+        }
     }
 
     /// Starts each check that lacks a result that counts. `refresh` also starts the checks whose result is merely old.
@@ -219,15 +232,17 @@ impl ClusterChecks {
     fn advance_periods(
         &self,
         targets: &[TargetChecks],
-        context: &ProbeContext,
+        request: &PreflightRequest,
         began_at: Instant,
     ) -> HashMap<UpgradeId, CheckPeriod> {
+        let context = &request.context;
         let now = Instant::now();
         let mut earlier = self.periods.take();
         let mut periods = HashMap::new();
         for target in targets {
+            let known = earlier.remove(&target.id);
             let Some(phase) = &target.phase else { continue };
-            let known = earlier.remove(&target.id).filter(|period| period.phase == *phase);
+            let known = known.filter(|period| period.phase == *phase);
             let mut period =
                 known.unwrap_or_else(|| CheckPeriod { phase: phase.clone(), since: now, due_at: began_at });
             // `due_at` stays, or the slow checks of two targets that stay unhealthy would restart each other forever.
@@ -237,7 +252,9 @@ impl ClusterChecks {
             }
             periods.insert(target.id.clone(), period);
         }
-        self.periods.replace(periods.clone());
+        let mut kept = if request.is_partial { earlier } else { HashMap::new() };
+        kept.extend(periods.clone());
+        self.periods.replace(kept);
         periods
     }
 }

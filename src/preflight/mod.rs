@@ -12,7 +12,7 @@ mod prober;
 mod request;
 mod target;
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use tokio::time::Instant;
 
@@ -23,23 +23,27 @@ pub use self::{
     prober::selector_matches,
     request::{ComponentResult, Leases, PreflightReport, PreflightRequest},
 };
-use crate::domain::{spec::selector_matches::MatchesByRollout, types::names::UpgradeId};
+use crate::domain::types::names::UpgradeId;
 
-/// Once a probe has taken this long, it reads its remaining targets concurrently, and those share no reads.
+/// Once a probe has taken this long, it reads its remaining targets concurrently, and those share no reads but
+/// their shared lists.
 const MAX_SERIAL_TIME: Duration = Duration::from_secs(1);
 
 /// Runs the preflight of one cluster. `leases` are the Leases as an earlier probe saw them. `checks` may be `None` only
 /// if the request has no checks.
 pub async fn run(request: PreflightRequest, mut leases: Leases, checks: Option<&ClusterChecks>) -> PreflightReport {
     let began_at = Instant::now();
-    leases.retain(|id, _| request.upgrades.iter().any(|upgrade| upgrade.id == *id));
-    let mut prober = TargetProber::new(&request, leases, MatchesByRollout::default());
+    if !request.is_partial && !leases.is_empty() {
+        let listed: HashSet<_> = request.upgrades.iter().map(|upgrade| &upgrade.id).collect();
+        leases.retain(|id, _| listed.contains(id));
+    }
+    let mut prober = TargetProber::new(&request, leases, None);
     let mut remaining = Vec::new();
-    for (rollout, upgrade) in request.targets() {
-        if began_at.elapsed() < MAX_SERIAL_TIME {
-            prober.probe(rollout, upgrade).await;
+    for target in prober::targets_of(&request) {
+        if target.shared_lists.is_none() && began_at.elapsed() < MAX_SERIAL_TIME {
+            prober.probe(&target).await;
         } else {
-            remaining.push((rollout, upgrade));
+            remaining.push(target);
         }
     }
     if !remaining.is_empty() {

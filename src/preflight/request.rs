@@ -1,7 +1,7 @@
 //! The input and the output of a preflight.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -29,6 +29,11 @@ pub struct PreflightRequest {
     /// Nothing waits for this probe, so an upgraded target that has not changed since the last probe is not read in
     /// full.
     pub is_routine: bool,
+    /// `upgrades` are only some of the cluster's upgrades.
+    pub is_partial: bool,
+    /// In a cluster with many targets: the upgrades that may be about to start. Of the others that have passed
+    /// preflight already, only the status is read.
+    pub may_start: Option<BTreeSet<UpgradeId>>,
     pub context: ProbeContext,
     pub digests: Arc<dyn DigestSource>,
 }
@@ -36,6 +41,14 @@ pub struct PreflightRequest {
 impl PreflightRequest {
     pub fn has_checks(&self) -> bool {
         self.targets().any(|(rollout, _)| !rollout.method(&self.cluster).checks.is_empty())
+    }
+
+    /// Whether the upgrade's status is enough, as long as the target is still on its old version.
+    pub(super) fn needs_only_status(&self, rollout: &Rollout, upgrade: &Upgrade) -> bool {
+        self.may_start.as_ref().is_some_and(|ids| !ids.contains(&upgrade.id))
+            && (upgrade.is_ready() || upgrade.omission().is_some())
+            && upgrade.orphan.is_none()
+            && !rollout.spec.policy.capabilities.whole_cluster
     }
 
     pub fn has_attempt(&self) -> bool {
@@ -67,6 +80,8 @@ pub struct PreflightReport {
     pub reader: Option<Reader>,
     /// Signals the check results that arrive after this report.
     pub signal: Option<ResultSignal>,
+    /// A partial probe has found something that concerns the other targets too.
+    pub needs_complete_probe: bool,
 }
 
 /// The merged readings of the checks that share one component name.

@@ -165,12 +165,26 @@ fn list(
         let events = objects.watch(filter, number("resourceVersion")?.filter(|version| *version > 0));
         return Ok(stream(events.take_until(tokio::time::sleep(timeout))));
     }
-    let head = json!({
+    // The token holds the first page's resource version, and the next object. Later pages show the objects as they are
+    // by then, which a watch from that version repeats.
+    let first_page = format!("{}/{}/", objects.version, filter.key.namespace);
+    let token = parameters.get("continue").unwrap_or(&first_page);
+    let [version, namespace, name] = token.split('/').collect::<Vec<_>>()[..] else {
+        return Err(bad_request("the continue token is not valid"));
+    };
+    let limit = number("limit")?.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
+    let mut remaining =
+        objects.list_from(&filter, Key { kind: filter.key.kind, namespace: namespace.into(), name: name.into() });
+    let items = remaining.by_ref().take(limit.unwrap_or(usize::MAX)).map(|(_, object)| object).collect();
+    let mut head = json!({
         "apiVersion": filter.key.kind.api_version,
         "kind": format!("{}List", filter.key.kind.name),
-        "metadata": {"resourceVersion": objects.version.to_string()},
+        "metadata": {"resourceVersion": version},
     });
-    Ok(json_response(&ObjectList { head, items: objects.list(&filter).map(|(_, object)| object).collect() }))
+    if let Some((next, _)) = remaining.next() {
+        head["metadata"]["continue"] = json!(format!("{version}/{}/{}", next.namespace, next.name));
+    }
+    Ok(json_response(&ObjectList { head, items }))
 }
 
 fn evict(objects: &mut ObjectStorage, key: Key, options: &Value, is_dry_run: bool) -> Result<(), StatusError> {

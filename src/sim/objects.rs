@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 use super::kinds::ResourceKind;
 use crate::domain::types::{names::Labels, selector::Selector};
 
-/// A watch that starts more revisions back than this must list again, as after an etcd compaction.
-const MAX_REVISIONS: usize = 48;
+/// A watch that starts more revisions back than this, or than two for each object, must list again, as after an etcd
+/// compaction.
+const MIN_KEPT_REVISIONS: usize = 48;
 
 /// Identifies one object in a cluster.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,7 +103,19 @@ impl ObjectStorage {
     }
 
     pub fn list<'a>(&'a self, filter: &'a ObjectFilter) -> impl Iterator<Item = (&'a Key, &'a Arc<Value>)> {
-        self.stored.iter().filter(|(key, object)| filter.matches(key, object))
+        self.list_from(filter, Key { name: String::new(), ..filter.key.clone() })
+    }
+
+    /// The selected objects, from the key `first` on.
+    pub fn list_from<'a>(
+        &'a self,
+        filter: &'a ObjectFilter,
+        first: Key,
+    ) -> impl Iterator<Item = (&'a Key, &'a Arc<Value>)> {
+        let Key { kind, namespace, .. } = &filter.key;
+        let is_in_range = move |key: &Key| key.kind == *kind && (namespace.is_empty() || key.namespace == *namespace);
+        let in_range = self.stored.range(first..).take_while(move |(key, _)| is_in_range(key));
+        in_range.filter(|(key, object)| filter.matches(key, object))
     }
 
     /// Starts a watch. Without a resource version in `since`, the watch begins with an event for each existing object.
@@ -195,7 +208,7 @@ impl ObjectStorage {
         self.watches.retain(|(filter, sender)| {
             filter.event(&revision).is_none_or(|event| sender.unbounded_send(event).is_ok())
         });
-        if self.history.len() == MAX_REVISIONS {
+        while self.history.len() >= MIN_KEPT_REVISIONS.max(2 * self.stored.len()) {
             self.history.pop_front();
         }
         self.history.push_back(revision);

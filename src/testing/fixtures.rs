@@ -80,6 +80,7 @@ pub fn rollout_spec(version: &str) -> RolloutSpec {
         allow_downgrade: false,
         defer_after: Duration::from_secs(1800),
         failure_limit: DEFAULT_FAILURE_LIMIT,
+        max_concurrent_per_cluster: 1,
         policy: AttemptPolicy {
             driver: "statefulSet".into(),
             capabilities: Default::default(),

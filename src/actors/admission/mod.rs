@@ -84,10 +84,10 @@ pub struct DesiredState {
 #[rtype("()")]
 pub struct SetFleetFileInvalid(pub bool);
 
-/// Asks which gates keep an upgrade from starting.
+/// Asks which gates keep each of these upgrades from starting.
 #[derive(Message)]
-#[rtype("GateStatus")]
-pub struct QueryGates(pub GateQuery);
+#[rtype("Vec<GateStatus>")]
+pub struct QueryGates(pub Vec<GateQuery>);
 
 /// Reports the health that a probe has observed on upgraded targets whose waves are soaking.
 #[derive(Message)]
@@ -229,7 +229,7 @@ impl Admission {
         let now = self.now();
         let Review { changes, wake } = self.admission_state.review(now);
         self.services.save_later(changes, ctx);
-        if !wake.to_reconcile.is_empty() || !wake.to_refresh.is_empty() {
+        if !wake.is_empty() {
             self.supervisor.do_send(WakeClusters(wake));
         }
         self.announce_choices();
@@ -321,11 +321,14 @@ impl Handler<Committed> for Admission {
 impl Handler<QueryGates> for Admission {
     type Result = MessageResult<QueryGates>;
 
-    fn handle(&mut self, QueryGates(query): QueryGates, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, QueryGates(queries): QueryGates, _: &mut Context<Self>) -> Self::Result {
         let global_blocker = self.update_global_blocker();
-        let mut status = self.admission_state.query_gates(query);
-        status.gates.splice(..0, global_blocker);
-        MessageResult(status)
+        let answer = |query| {
+            let mut status = self.admission_state.query_gates(query);
+            status.gates.splice(..0, global_blocker.clone());
+            status
+        };
+        MessageResult(queries.into_iter().map(answer).collect())
     }
 }
 

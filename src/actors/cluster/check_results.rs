@@ -1,7 +1,7 @@
 //! Probes the cluster again when a check result arrives that an upgrade waits for, or that differs from the last
 //! result.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use actix::{ActorFutureExt, AsyncContext, Context, SpawnHandle, WrapFuture};
 
@@ -20,7 +20,7 @@ use crate::{
 pub struct CheckResultWatch {
     future: SpawnHandle,
     /// The upgrades that wait for a check result.
-    awaiting: Vec<UpgradeId>,
+    awaiting: BTreeSet<UpgradeId>,
     has_fired: bool,
 }
 
@@ -32,7 +32,7 @@ impl ClusterActor {
         ctx: &mut Context<Self>,
     ) {
         let Some(signal) = signal else { return };
-        let awaiting: Vec<_> = preflights
+        let awaiting: BTreeSet<_> = preflights
             .iter()
             .filter(|(id, preflight)| self.awaits_check(id, preflight))
             .map(|(id, _)| id.clone())
@@ -42,7 +42,13 @@ impl ClusterActor {
         let future = ctx.spawn(result.into_actor(self).map(move |(), this, _| {
             if let Some(watch) = &mut this.check_result_watch {
                 watch.has_fired = true;
-                this.request_probe(if is_awaited { Priority::Urgent } else { Priority::Normal });
+                if let Some(plan) = &mut this.probe_plan {
+                    match watch.awaiting.first() {
+                        Some(id) => plan.request(id.clone()),
+                        None => plan.request_complete_after_rest(),
+                    }
+                }
+                this.queue_probe(if is_awaited { Priority::Urgent } else { Priority::Normal });
             }
         }));
         self.check_result_watch = Some(Box::new(CheckResultWatch { future, awaiting, has_fired: false }));

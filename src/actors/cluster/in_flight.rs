@@ -7,6 +7,7 @@ use actix::{
 };
 use futures::FutureExt;
 use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::ClusterActor;
 use crate::{
@@ -99,7 +100,10 @@ impl ClusterActor {
     fn transition(&mut self, before: &Upgrade, event: UpgradeEvent, ctx: &mut Context<Self>) -> Vec<Change> {
         let now = Timestamp::now();
         let mut changes = self.reconciler.transition(&before.id, event, now);
-        if !self.components.is_empty() {
+        let has_failed = |upgrade: &Upgrade| upgrade.has_failure() && !upgrade.is_on_final_version();
+        if !self.components.is_empty()
+            && self.reconciler.get(&before.id).is_none_or(|after| has_failed(after) != has_failed(before))
+        {
             changes.extend(self.update_health(now));
         }
         let Some(after) = self.reconciler.get(&before.id).filter(|after| after.in_flight().is_none()) else {
@@ -109,7 +113,9 @@ impl ClusterActor {
         let is_withdrawn = after.run == before.run && after.attempt().is_none();
         let may_repeat = is_withdrawn || before.in_flight().is_some_and(|attempt| attempt.result.is_some());
         changes.extend(self.update_listing(now));
-        if self.can_skip_probe_after(&before.id) {
+        if self.probe_plan.is_some() {
+            self.probe_target_after_attempt(before, may_repeat, ctx);
+        } else if self.can_skip_probe_after(&before.id) {
             let first_delay =
                 before.in_flight().and_then(|attempt| attempt.policy.probe_delay_after_success(Duration::ZERO));
             self.scheduler.actor_ref.tell(ResetBackoff);
@@ -122,6 +128,28 @@ impl ClusterActor {
             self.restart_probe(Priority::Urgent, ctx);
         }
         changes
+    }
+
+    /// In a cluster with many targets, a running probe goes on: attempts may end faster than a complete probe does.
+    fn probe_target_after_attempt(&mut self, before: &Upgrade, may_repeat: bool, ctx: &mut Context<Self>) {
+        // What the running probe has read while the cluster's nodes were being drained says nothing about health.
+        if before.is_upgrading_cluster() {
+            self.restart_probe(Priority::Urgent, ctx);
+        }
+        // The cleanup after a failure is in no queue, and needs the slot that has just become free.
+        let polled = self.probe_plan.iter().flat_map(|plan| plan.polled()).filter(|id| **id != before.id);
+        let needs_cleanup =
+            |id: &&UpgradeId| self.reconciler.get(id).is_some_and(|upgrade| upgrade.needs_prompt_probe());
+        for id in polled.filter(needs_cleanup).cloned().collect::<Vec<_>>() {
+            self.request_target_probe(id);
+        }
+        match &mut self.probe_plan {
+            Some(plan) if may_repeat && self.running_probe.is_none() => {
+                plan.poll(&before.id, None, Instant::now());
+                self.plan_next_probe(None, ctx);
+            }
+            Some(_) | None => self.request_target_probe(before.id.clone()),
+        }
     }
 
     /// Applies Admission's decision to the upgrade. Returns the decision for the attempt, and the changes to store.
@@ -141,7 +169,7 @@ impl ClusterActor {
             ),
             Decision::Park(wait) => {
                 // An attempt that has released its slots no longer keeps the cluster's other targets from starting.
-                self.request_probe(Priority::Urgent);
+                self.queue_probe(Priority::Urgent);
                 (
                     AttemptDecision::Hold(wait),
                     self.transition(&upgrade, UpgradeEvent::SlotChanged(SlotState::WaveSlotOnly), ctx),

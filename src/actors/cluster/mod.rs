@@ -4,6 +4,8 @@
 mod check_results;
 mod in_flight;
 mod probe;
+mod probe_plan;
+mod probe_requests;
 mod reconcile;
 mod unlisted;
 
@@ -13,7 +15,7 @@ use actix::{Actor, ActorFutureExt, Addr, Context, Handler, Message, ResponseActF
 use jiff::Timestamp;
 use tokio::sync::OwnedSemaphorePermit;
 
-use self::check_results::CheckResultWatch;
+use self::{check_results::CheckResultWatch, probe_plan::ProbePlan};
 pub use self::{
     in_flight::{AttemptDecision, FindInFlight, ListInFlight, RecordReport, RequestDecision},
     probe::RunProbe,
@@ -59,6 +61,8 @@ pub struct ClusterActor {
     /// The latest check results, by component name.
     components: Box<[(String, ComponentResult)]>,
     check_result_watch: Option<Box<CheckResultWatch>>,
+    /// Set for a cluster with many targets. Without it, every probe covers every target.
+    probe_plan: Option<Box<ProbePlan>>,
     running_probe: Option<SpawnHandle>,
     is_probing_unlisted: bool,
     /// A probe that was requested while another probe was running.
@@ -82,6 +86,11 @@ pub struct Assign(pub Arc<Assignment>);
 #[derive(Message)]
 #[rtype("()")]
 pub struct TriggerProbe(pub Priority);
+
+/// Requests a probe for an upgrade whose turn has come.
+#[derive(Message)]
+#[rtype("()")]
+pub struct SlotReserved(pub UpgradeId);
 
 /// Applies `retry`, `skip` or `rollback` to one upgrade. The reply is the upgrade's id if the command changed it.
 #[derive(Message)]
@@ -137,6 +146,7 @@ impl ClusterActor {
             connection_permit: None,
             components: Box::default(),
             check_result_watch: None,
+            probe_plan: None,
             running_probe: None,
             is_probing_unlisted: false,
             pending_probe: None,
@@ -218,6 +228,15 @@ impl Handler<TriggerProbe> for ClusterActor {
     }
 }
 
+impl Handler<SlotReserved> for ClusterActor {
+    type Result = ();
+
+    fn handle(&mut self, SlotReserved(id): SlotReserved, _: &mut Context<Self>) {
+        self.count_start(&id.rollout);
+        self.request_target_probe(id);
+    }
+}
+
 impl Handler<SteerUpgrade> for ClusterActor {
     type Result = ResponseActFuture<Self, <SteerUpgrade as Message>::Result>;
 
@@ -228,7 +247,8 @@ impl Handler<SteerUpgrade> for ClusterActor {
         };
         changes.extend(self.update_listing(now));
         self.scheduler.actor_ref.tell(ResetBackoff);
-        self.restart_probe(Priority::Urgent, ctx);
+        self.cancel_probe(ctx);
+        self.request_target_probe(id.clone());
         Box::pin(self.services.save(changes).map(move |saved, _, _| saved.map(|()| Some(id))))
     }
 }

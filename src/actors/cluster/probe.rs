@@ -2,21 +2,24 @@
 //!
 //! `reconcile.rs` applies the result.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use actix::{ActorFutureExt, AsyncContext, Context, Handler, MailboxError, Message, WrapFuture};
 use tokio::time::Instant;
 
-use super::{ClusterActor, reconcile::NextProbeNeeds};
+use super::{
+    ClusterActor,
+    probe_plan::{ProbePlan, ProbeScope},
+    reconcile::NextProbeNeeds,
+};
 use crate::{
-    actors::{
-        scheduler::{DecideStarts, RequestProbe, ScheduleProbe},
-        validator::RunPreflight,
-    },
+    actors::{assignments::Assignment, scheduler::DecideStarts, validator::RunPreflight},
     domain::{
         reconcile::{StartDecision, preflight_result::StartRequest},
+        spec::fleet::UpgradeSpec,
         types::{
             cluster_identity::{ClusterIdentity, IdentityHistory},
+            names::UpgradeId,
             wait::{Reason, Wait},
         },
         upgrade::Upgrade,
@@ -31,10 +34,6 @@ use crate::{
 
 /// How many routine probes may run between two probes that read every target in full.
 const MAX_ROUTINE_PROBES: u8 = 9;
-/// The probe interval while another holder has a target's Lease, which is taken over only after it is seen unchanged.
-const LOCKED_POLL_INTERVAL: Duration = Duration::from_secs(5);
-/// A connection stays open if the next probe is due within this time.
-const KEEP_CONNECTION_FOR: Duration = Duration::from_secs(15);
 
 /// Runs a probe, for which the Scheduler has obtained a permit.
 #[derive(Message)]
@@ -55,7 +54,9 @@ pub(super) struct ProbeResult {
     /// The address leads to a different cluster than before, which may replace the old one without a `retry`.
     pub is_new_cluster: bool,
     pub preflight: PreflightReport,
-    /// One decision for each upgrade spec.
+    /// The probe has covered only some of the cluster's upgrades.
+    pub is_partial: bool,
+    /// One decision for each upgrade that the probe has covered.
     pub decisions: Vec<StartDecision>,
 }
 
@@ -64,7 +65,7 @@ impl Handler<RunProbe> for ClusterActor {
 
     fn handle(&mut self, probe: RunProbe, ctx: &mut Context<Self>) {
         if self.running_probe.is_some() {
-            self.request_probe(probe.priority);
+            self.queue_probe(probe.priority);
         } else {
             self.run_probe(probe, ctx);
         }
@@ -72,97 +73,84 @@ impl Handler<RunProbe> for ClusterActor {
 }
 
 impl ClusterActor {
-    pub(super) fn cancel_probe(&mut self, ctx: &mut Context<Self>) {
-        if let Some(running_probe) = self.running_probe.take() {
-            ctx.cancel_future(running_probe);
-        }
-        self.pending_probe = None;
-        self.generation += 1;
-    }
-
-    /// Cancels a running probe, whose results would be out of date, and requests a new probe.
-    pub(super) fn restart_probe(&mut self, priority: Priority, ctx: &mut Context<Self>) {
-        self.cancel_probe(ctx);
-        self.request_probe(priority);
-    }
-
-    fn default_priority(&self) -> Priority {
-        if self.reconciler.cluster().reachable == Some(false) { Priority::FailedBefore } else { Priority::Normal }
-    }
-
-    /// Queues a probe now, or as soon as the running probe has ended.
-    pub(super) fn request_probe(&mut self, priority: Priority) {
-        if self.running_probe.is_some() {
-            if self.pending_probe != Some(Priority::Urgent) {
-                self.pending_probe = Some(priority);
-            }
-            return;
-        }
-        let is_urgent = priority == Priority::Urgent;
-        self.scheduler.actor_ref.tell(RequestProbe(if is_urgent { priority } else { self.default_priority() }));
-        if self.connection_permit.is_none() && !is_urgent {
-            self.close_idle_connection();
-        }
-    }
-
-    /// Sets the timer for the next probe, and closes the connection unless it is needed again soon.
-    pub(super) fn schedule_probe(&mut self, is_blocked: bool, within: Option<Duration>, ctx: &mut Context<Self>) {
-        let scheduled =
-            self.scheduler.actor_ref.ask(ScheduleProbe { is_blocked, within, priority: self.default_priority() });
-        ctx.spawn(scheduled.into_actor(self).map(|delay, this, _| {
-            let is_needed_soon =
-                delay.is_ok_and(|delay| delay < KEEP_CONNECTION_FOR) || this.reconciler.in_flight().next().is_some();
-            if !is_needed_soon {
-                this.connection_permit = None;
-            } else if this.connection_permit.is_none() {
-                this.connection_permit = this.services.kept_connections.clone().try_acquire_owned().ok();
-            }
-            if this.connection_permit.is_none() {
-                this.close_idle_connection();
-            }
-        }));
-    }
-
-    fn close_idle_connection(&mut self) {
-        if let Some(connection) = &mut self.connection {
-            connection.close_sockets();
-        }
-    }
-
     /// The stored version of the API server, if this probe can skip the request for the version.
-    fn known_server_version(&self, upgrades: &[Arc<Upgrade>], priority: Priority) -> Option<String> {
+    fn known_server_version(
+        &self,
+        specs: &[UpgradeSpec],
+        upgrades: &[Arc<Upgrade>],
+        priority: Priority,
+        is_partial: bool,
+    ) -> Option<String> {
         // An Upgrader that reaches the cluster renews its Lease, which already shows that the cluster is reachable.
         let is_being_reached =
             |upgrade: &Arc<Upgrade>| upgrade.in_flight().is_some() && !upgrade.waits_for(Reason::Unreachable);
-        // The reads of a probe just before a start show that too, and only a whole-cluster upgrade needs the version.
-        let is_about_to_start = priority == Priority::Urgent
-            && upgrades.iter().any(|upgrade| upgrade.is_ready())
-            && self.reconciler.specs().iter().all(|spec| !spec.rollout.policy.capabilities.whole_cluster);
+        // The reads of a partial probe, or of one just before a start, show that too. Only an upgrade of the whole
+        // cluster needs the version.
+        let is_about_to_start = priority == Priority::Urgent && upgrades.iter().any(|upgrade| upgrade.is_ready());
+        let has_no_cluster_upgrade = specs.iter().all(|spec| !spec.rollout.policy.capabilities.whole_cluster);
         let state = self.reconciler.cluster();
-        let is_known = is_about_to_start || (!upgrades.is_empty() && upgrades.iter().all(is_being_reached));
+        let is_known = (has_no_cluster_upgrade && (is_about_to_start || is_partial))
+            || (!upgrades.is_empty() && upgrades.iter().all(is_being_reached));
         if is_known && state.reachable == Some(true) { state.kubernetes_version.clone() } else { None }
+    }
+
+    /// Gives the cluster a plan for as long as it has many targets, and returns whether any target is due.
+    fn is_probe_due(&mut self) -> bool {
+        if !self.reconciler.has_many_targets() {
+            self.probe_plan = None;
+            return true;
+        }
+        let now = Instant::now();
+        let plan = self.probe_plan.get_or_insert_with(|| Box::new(ProbePlan::new(self.services.probe_interval, now)));
+        if self.reconciler.cluster().reachable != Some(true) {
+            plan.request_complete(now);
+        }
+        plan.is_due(now)
+    }
+
+    /// The targets of the probe that begins now, in a cluster with many. `awaiting` wait for a check's result.
+    fn begin_scope(&mut self, assignment: &Assignment, awaiting: &BTreeSet<UpgradeId>) -> Option<ProbeScope> {
+        let plan = self.probe_plan.as_mut()?;
+        for id in awaiting {
+            plan.request(id.clone());
+        }
+        let mut scope = plan.begin(Instant::now());
+        let Some(only) = &mut scope.only else { return Some(scope) };
+        // A start relies on the health of the earlier rollouts in its cluster, so their targets are read with it.
+        let is_waiting = |id: &&UpgradeId| self.reconciler.get(id).is_some_and(|upgrade| upgrade.is_waiting());
+        for rollout in scope.may_start.iter().filter(is_waiting).map(|id| &id.rollout).collect::<BTreeSet<_>>() {
+            let named = assignment.earlier_specs(rollout).filter(|spec| !spec.rollout.has_target_selector);
+            only.extend(named.map(|spec| spec.id.clone()));
+        }
+        Some(scope)
     }
 
     fn run_probe(&mut self, RunProbe { permit, priority, due_at }: RunProbe, ctx: &mut Context<Self>) {
         let Some(assignment) = self.assignment.clone() else { return };
         self.probe_unlisted(ctx);
         let Some(cluster) = assignment.cluster.clone() else { return self.report_probe(assignment, Vec::new(), ctx) };
-        let upgrades: Vec<_> = self.reconciler.listed().cloned().collect();
+        if !self.is_probe_due() {
+            return self.plan_next_probe(None, ctx);
+        }
+        let context = self.take_probe_context(ctx);
+        let scope = self.begin_scope(&assignment, &context.awaiting);
+        let only = scope.as_ref().and_then(|scope| scope.only.as_ref());
+        let is_partial = only.is_some();
+        let (specs, upgrades) = self.reconciler.covered_by(only);
         let (mut connection, known_version) = match &self.connection {
             Some(connection) if *connection.endpoint() == cluster.endpoint => {
-                (connection.clone(), self.known_server_version(&upgrades, priority))
+                (connection.clone(), self.known_server_version(&specs, &upgrades, priority, is_partial))
             }
             _ => (Connection::new(cluster.endpoint.clone(), self.services.metrics.clone()), None),
         };
         let validator = self.validator.actor_ref.clone();
         let scheduler = self.scheduler.actor_ref.clone();
         let rollouts = assignment.rollouts.clone();
-        let specs = self.reconciler.specs().clone();
 
         // The count stays at 0 unless this probe completes and reads every target.
-        let routine_probes_left = std::mem::take(&mut self.routine_probes_left);
-        let is_routine = routine_probes_left > 0 && priority == Priority::Normal;
-        let context = self.take_probe_context(ctx);
+        let routine_probes_left = if is_partial { 1 } else { std::mem::take(&mut self.routine_probes_left) };
+        let needs_full_read = scope.as_ref().map_or(priority != Priority::Normal, |scope| scope.needs_full_read);
+        let is_routine = routine_probes_left > 0 && !needs_full_read;
         let may_start = upgrades.iter().any(|upgrade| upgrade.is_waiting());
         let are_all_in_flight = upgrades.iter().all(|upgrade| upgrade.in_flight().is_some());
         // The cluster's identity is read again before a start, and by a full probe of targets that are not in flight.
@@ -192,6 +180,8 @@ impl ClusterActor {
                 rollouts,
                 upgrades: upgrades.clone(),
                 is_routine,
+                is_partial,
+                may_start: scope.map(|scope| scope.may_start),
                 context,
                 digests,
             };
@@ -205,6 +195,7 @@ impl ClusterActor {
                 inherited_identities,
                 is_new_cluster,
                 preflight,
+                is_partial,
                 decisions,
             })
         };
@@ -214,36 +205,19 @@ impl ClusterActor {
                 return;
             }
             this.running_probe = None;
-            let Ok(result) = result else { return this.schedule_probe(true, None, ctx) };
+            let Ok(result) = result else {
+                this.cancel_probe(ctx);
+                return this.schedule_probe(true, None, ctx);
+            };
             let has_read_all =
                 result.preflight.results.values().all(|target| target.status.is_some() || target.is_unchanged);
             let NextProbeNeeds { is_full_read, within } = this.reconcile(assignment, result, due_at, ctx);
             this.has_timed_probe = within.is_some();
-            if has_read_all && !is_full_read {
+            if has_read_all && !is_full_read && !is_partial {
                 this.routine_probes_left = if is_routine { routine_probes_left - 1 } else { MAX_ROUTINE_PROBES };
             }
-            match this.pending_probe.take() {
-                Some(priority) => this.request_probe(priority),
-                None => this.schedule_after_probe(within, ctx),
-            }
+            this.plan_next_probe(within, ctx);
         });
         self.running_probe = Some(ctx.spawn(probe));
-    }
-
-    fn schedule_after_probe(&mut self, within: Option<Duration>, ctx: &mut Context<Self>) {
-        let needs_polling = |upgrade: &Arc<Upgrade>| {
-            let has_follow_up = upgrade.failure().is_some_and(|failure| failure.follow_up.is_some());
-            has_follow_up
-                || (upgrade.is_waiting() && upgrade.current_waits().iter().any(|wait| wait.reason.needs_polling()))
-        };
-        let is_blocked =
-            self.reconciler.listed().any(needs_polling) || self.reconciler.cluster().reachable != Some(true);
-        let is_locked = self.reconciler.listed().any(|upgrade| upgrade.waits_for(Reason::Locked));
-        let within = if is_locked {
-            Some(within.map_or(LOCKED_POLL_INTERVAL, |within| within.min(LOCKED_POLL_INTERVAL)))
-        } else {
-            within
-        };
-        self.schedule_probe(is_blocked, within, ctx);
     }
 }

@@ -1,6 +1,6 @@
 //! Reconciles a cluster after a probe: runs the pure `ClusterReconciler`, stores its changes, and starts attempts.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use actix::{ActorContext, ActorFutureExt, AsyncContext, Context, WrapFuture};
 use jiff::Timestamp;
@@ -17,9 +17,11 @@ use crate::{
     },
     domain::{
         events::change::Change,
-        reconcile::{NextAttempt, ReconcileInput, ReconcileOutput},
+        reconcile::{NextAttempt, ReconcileInput, ReconcileOutput, preflight_result::PreflightResult},
         run::Direction,
+        spec::selector_matches::MatchesByRollout,
         types::{names::UpgradeId, wait::Reason},
+        upgrade::Upgrade,
     },
     preflight::PreflightReport,
     util::limiter::Priority,
@@ -34,7 +36,7 @@ pub(super) struct NextProbeNeeds {
 }
 
 impl ClusterActor {
-    /// Applies the result of a probe, stores the changes, and starts or resumes an attempt.
+    /// Applies the result of a probe, stores the changes, and starts or resumes attempts.
     pub(super) fn reconcile(
         &mut self,
         assignment: Arc<Assignment>,
@@ -49,14 +51,26 @@ impl ClusterActor {
             inherited_identities,
             is_new_cluster,
             preflight,
+            is_partial,
             decisions,
         } = result;
-        let PreflightReport { results: preflights, mut leases, components, matches, reader, signal } = preflight;
+        let PreflightReport {
+            results: preflights,
+            mut leases,
+            components,
+            matches,
+            mut reader,
+            signal,
+            needs_complete_probe,
+        } = preflight;
         let now = Timestamp::now();
         self.connection = Some(connection);
-        self.components = components.into_iter().collect();
+        if !is_partial {
+            self.components = components.into_iter().collect();
+        }
         self.has_stopped_run = decisions.iter().any(|decision| decision.admission.direction != Direction::Forward);
-        if self.reconciler.cluster().reachable != Some(server_version.is_ok()) {
+        let is_reachability_new = self.reconciler.cluster().reachable != Some(server_version.is_ok());
+        if is_reachability_new {
             self.scheduler.actor_ref.tell(ResetBackoff);
         }
         let hub_object_uid = assignment.cluster.as_ref().and_then(|cluster| cluster.hub_object_uid());
@@ -65,26 +79,17 @@ impl ClusterActor {
             changes.extend(self.reconciler.inherit_identities(identities, now));
         }
         changes.extend(self.reconciler.record_probe(server_version, identity, hub_object_uid, is_new_cluster, now));
-        if is_new_cluster {
-            self.pending_probe.get_or_insert(Priority::Normal);
-            self.services.save_later(changes, ctx);
-            return NextProbeNeeds { is_full_read: true, within: None };
-        }
-        let probed_specs = self.reconciler.specs().clone();
-        let is_gone = |id: &UpgradeId| {
-            preflights.get(id).is_some_and(|preflight| {
-                preflight.status.is_none() && preflight.blockers.iter().any(|wait| wait.reason == Reason::Invalid)
-            })
-        };
-        changes.extend(self.reconciler.apply_selector_matches(matches, is_gone, now));
-        changes.extend(self.update_listing(now));
-        // A selector matches other targets than before, so the decisions no longer line up with the specs.
-        if !self.reconciler.specs().iter().map(|spec| &spec.id).eq(probed_specs.iter().map(|spec| &spec.id)) {
+        let has_other_targets =
+            !is_new_cluster && !is_partial && self.apply_matches(matches, &preflights, &mut changes);
+        // The decisions are about other targets than the cluster has now.
+        if is_new_cluster || has_other_targets {
+            self.probe_plan = None;
             self.pending_probe.get_or_insert(Priority::Normal);
             self.services.save_later(changes, ctx);
             return NextProbeNeeds { is_full_read: true, within: None };
         }
 
+        let covered: Vec<_> = decisions.iter().map(|decision| decision.spec.id.clone()).collect();
         let input = ReconcileInput {
             preflights: &preflights,
             decisions,
@@ -94,43 +99,81 @@ impl ClusterActor {
             now,
         };
         let output = self.reconciler.reconcile(input, || uuid::Uuid::new_v4().to_string().as_str().into());
-        let ReconcileOutput {
-            changes: reconciled_changes,
-            next,
-            samples,
-            read_within,
-            probe_within,
-            schedule_changes_at,
-        } = output;
+        let is_full_read = output.timings.values().any(|timing| timing.read_within.is_some());
+        let until_change = output.schedule_changes_at.map(|at| at.duration_since(now).try_into().unwrap_or_default());
+        let within = output.probe_delay().into_iter().chain(until_change).min();
+        let ReconcileOutput { changes: reconciled_changes, attempts, to_probe_again, samples, timings, .. } = output;
         if !samples.is_empty() {
             self.admission.tell(AddSamples(samples));
         }
-        if reconciled_changes
-            .iter()
-            .any(|change| matches!(change, Change::Upgrade(upgrade) if upgrade.needs_prompt_probe()))
-        {
+        let has_changed_upgrade = |is_wanted: fn(&Upgrade) -> bool| {
+            reconciled_changes.iter().any(|change| matches!(change, Change::Upgrade(upgrade) if is_wanted(upgrade)))
+        };
+        if has_changed_upgrade(Upgrade::needs_prompt_probe) {
             self.scheduler.actor_ref.tell(ResetBackoff);
         }
+        let needs_health_update = !is_partial || has_changed_upgrade(Upgrade::has_failure);
         changes.extend(reconciled_changes);
-        changes.extend(self.update_health(now));
-        self.watch_check_results(signal, &preflights, ctx);
-        let connection = self.connection.clone();
-        match next {
-            Some(NextAttempt::Start(upgrade, start_changes)) => {
-                self.services.save_later(changes, ctx);
-                let lease = leases.remove(&upgrade.id);
-                self.start_attempt(assignment, RunAttempt { upgrade, connection, lease, reader }, start_changes, ctx);
-            }
-            Some(NextAttempt::Follow(upgrade)) => {
-                let lease = leases.remove(&upgrade.id);
-                self.upgrader.actor_ref.tell(RunAttempt { upgrade, connection, lease, reader });
-                self.report_probe(assignment, changes, ctx);
-            }
-            None => self.report_probe(assignment, changes, ctx),
+        if needs_health_update {
+            changes.extend(self.update_health(now));
         }
-        let until_change = schedule_changes_at.map(|at| at.duration_since(now).try_into().unwrap_or_default());
-        let within = [read_within, probe_within, until_change].into_iter().flatten().min();
-        NextProbeNeeds { is_full_read: read_within.is_some(), within }
+        self.watch_check_results(signal, &preflights, ctx);
+        self.set_target_timers(&covered, &timings);
+        if let Some(plan) = &mut self.probe_plan {
+            let is_unread =
+                |preflight: &PreflightResult| preflight.blockers.iter().any(|wait| wait.reason == Reason::Unreachable);
+            if is_partial && (needs_complete_probe || is_reachability_new || preflights.values().any(is_unread)) {
+                plan.request_complete_after_rest();
+            }
+            if let Some(at) = until_change.and_then(|delay| Instant::now().checked_add(delay)) {
+                plan.request_complete(at);
+            }
+            for id in to_probe_again {
+                plan.request(id);
+            }
+        }
+
+        let mut starts = Vec::new();
+        for attempt in attempts {
+            let mut run_attempt = |upgrade: Arc<Upgrade>| RunAttempt {
+                lease: leases.remove(&upgrade.id),
+                upgrade,
+                connection: self.connection.clone(),
+                reader: reader.take(),
+            };
+            match attempt {
+                NextAttempt::Start(upgrade, start_changes) => starts.push((run_attempt(upgrade), start_changes)),
+                NextAttempt::Follow(upgrade) => self.upgrader.actor_ref.tell(run_attempt(upgrade)),
+            }
+        }
+        if starts.is_empty() {
+            self.report_probe(assignment, changes, ctx);
+        } else {
+            self.services.save_later(changes, ctx);
+            for (run_attempt, start_changes) in starts {
+                self.start_attempt(assignment.clone(), run_attempt, start_changes, ctx);
+            }
+        }
+        NextProbeNeeds { is_full_read, within }
+    }
+
+    /// Records what the selectors match. Returns whether the cluster now has other targets than the probe has read.
+    fn apply_matches(
+        &mut self,
+        matches: MatchesByRollout,
+        preflights: &HashMap<UpgradeId, PreflightResult>,
+        changes: &mut Vec<Change>,
+    ) -> bool {
+        let now = Timestamp::now();
+        let probed_specs = self.reconciler.specs().clone();
+        let is_gone = |id: &UpgradeId| {
+            preflights.get(id).is_some_and(|preflight| {
+                preflight.status.is_none() && preflight.blockers.iter().any(|wait| wait.reason == Reason::Invalid)
+            })
+        };
+        changes.extend(self.reconciler.apply_selector_matches(matches, is_gone, now));
+        changes.extend(self.update_listing(now));
+        !self.reconciler.specs().iter().map(|spec| &spec.id).eq(probed_specs.iter().map(|spec| &spec.id))
     }
 
     /// Asks Admission, through the Scheduler, to store a new attempt, and then hands the attempt to the Upgrader.
@@ -152,7 +195,10 @@ impl ClusterActor {
                 this.upgrader.actor_ref.tell(run_attempt);
                 this.report_probe(assignment, Vec::new(), ctx);
             }
-            Ok(AdmitResult::Refused(_)) => this.restart_probe(Priority::Urgent, ctx),
+            Ok(AdmitResult::Refused(_)) => {
+                this.cancel_probe(ctx);
+                this.request_target_probe(run_attempt.upgrade.id.clone());
+            }
             Ok(AdmitResult::Unknown) | Err(_) => ctx.stop(),
         }));
     }

@@ -27,7 +27,7 @@ use super::{
     Services, SupervisedActor,
     admission::{Admission, CheckCompletion, DesiredState},
     assignments::Assignment,
-    cluster::{Assign, ClusterActor, TriggerProbe},
+    cluster::{Assign, ClusterActor, SlotReserved, TriggerProbe},
     metrics::{FleetMetrics, ResultMetrics},
     notifier::{FlushOutbox, Notifier, SetReceivers},
 };
@@ -338,6 +338,11 @@ impl Handler<WakeClusters> for Supervisor {
 
     fn handle(&mut self, WakeClusters(wake): WakeClusters, _: &mut Context<Self>) {
         fail::fail_point!("supervisor");
+        for id in wake.reserved {
+            if let Some(cluster) = self.clusters.get(&id.cluster) {
+                cluster.actor.actor_ref.tell(SlotReserved(id));
+            }
+        }
         for name in &wake.to_reconcile {
             self.trigger_probe(name, Priority::Urgent);
         }

@@ -2,11 +2,10 @@
 
 use clap::Args;
 use jiff::Timestamp;
-use strum::IntoEnumIterator;
 
 use super::{OutputArgs, TableOutput};
 use crate::{
-    api::period::parse_bound,
+    api::{period::parse_bound, status_filter::parse_phase},
     domain::{types::selector::Selector, upgrade::Phase},
 };
 
@@ -16,6 +15,9 @@ pub struct StatusArgs {
     /// Print the status again whenever it changes
     #[arg(long, short)]
     pub watch: bool,
+    /// Show only each rollout's run and the counts of its upgrades
+    #[arg(long, conflicts_with_all = ["watch", "rollout", "selector", "phase"])]
+    pub summary: bool,
     /// Show only this rollout
     #[arg(long)]
     pub rollout: Option<String>,
@@ -69,10 +71,4 @@ pub struct ReportArgs {
     /// How to print the report
     #[arg(long, short, value_enum, default_value_t)]
     pub output: TableOutput,
-}
-
-fn parse_phase(text: &str) -> Result<Phase, String> {
-    let names = || Phase::iter().map(|phase| phase.to_string()).collect::<Vec<_>>().join(", ");
-    let phase = Phase::iter().find(|phase| phase.to_string().eq_ignore_ascii_case(text));
-    phase.ok_or_else(|| format!("the phases are {}", names()))
 }

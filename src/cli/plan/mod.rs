@@ -220,7 +220,7 @@ async fn find_targets(
         for rollout in rollouts {
             let mut upgrades = stored_state.upgrades_in(&rollout.spec.name, &cluster.name);
             let known = upgrades.find_map(|upgrade| upgrade.management_cluster.as_deref().filter(|_| upgrade.listed));
-            if let Ok(matches) = preflight::selector_matches(rollout, cluster, known, &mut reader).await {
+            if let Ok(matches) = preflight::selector_matches(rollout, cluster, known, None, &mut reader).await {
                 state.matches.insert(rollout.spec.name.clone(), matches);
             } else if known.is_some() {
                 // The stored targets know the management cluster, and so can report that it has been replaced.
@@ -261,7 +261,16 @@ async fn probe_cluster(
     let upgrades = simulation.upgrades_in(&cluster.name).cloned().collect();
     let context = ProbeContext { is_only_probe: true, is_read_only, ..ProbeContext::default() };
     let rollouts = fleet.rollouts.clone();
-    let request =
-        PreflightRequest { cluster: cluster.clone(), client, rollouts, upgrades, is_routine: false, context, digests };
+    let request = PreflightRequest {
+        cluster: cluster.clone(),
+        client,
+        rollouts,
+        upgrades,
+        is_routine: false,
+        is_partial: false,
+        may_start: None,
+        context,
+        digests,
+    };
     (Arc::new(state), preflight::run(request, HashMap::new(), Some(&ClusterChecks::default())).await.results)
 }

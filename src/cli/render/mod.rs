@@ -21,7 +21,7 @@ pub use self::{
     on_call::changes,
     report::report,
     rollout::{heading, qualified_phase, totals, upgrade_path, upgrades_in_order, warnings, waves},
-    status::status,
+    status::{status, summary},
     why::why,
 };
 use crate::domain::types::wait::one_line;

@@ -1,6 +1,6 @@
 //! The first two things that someone on call asks: what needs a person, and what has just been changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{format_time, join_nonempty};
 use crate::{
@@ -41,10 +41,10 @@ fn rollout_needs(rollout: &RolloutStatus) -> Vec<String> {
         let due = rollout.waves.iter().filter(|wave| wave.phase == WavePhase::WaitingForApproval);
         needs.extend(due.map(|wave| wave.message.clone()));
     }
-    let mut clusters_by_need = BTreeMap::<_, Vec<_>>::new();
+    let mut clusters_by_need = BTreeMap::<_, BTreeSet<_>>::new();
     for upgrade in &rollout.upgrades {
         if let Some(need) = upgrade_need(upgrade) {
-            clusters_by_need.entry(need).or_default().push(&upgrade.cluster);
+            clusters_by_need.entry(need).or_default().insert(&upgrade.cluster);
         }
     }
     needs.extend(clusters_by_need.into_iter().map(|(need, clusters)| format!("{need}: {}", short_list(clusters))));

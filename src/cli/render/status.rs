@@ -10,14 +10,21 @@ use super::{
     table,
 };
 use crate::{
-    api::status::{RolloutStatus, Status, UpgradeStatus},
-    domain::types::wait::one_line,
+    api::{
+        status::{RolloutStatus, Status, UpgradeStatus},
+        summary::{RunSummary, StatusSummary},
+    },
+    domain::{steering::Note, types::wait::one_line},
 };
 
 /// The reason why the fleet file on disk is not in force, if there is one.
-pub fn fleet_error(status: &Status) -> Option<String> {
-    let lines = status.fleet_error.as_ref()?.lines().map(|line| format!("\n  {}", one_line(line)));
+pub fn fleet_error(error: Option<&str>) -> Option<String> {
+    let lines = error?.lines().map(|line| format!("\n  {}", one_line(line)));
     Some(format!("The fleet file on disk has not been loaded:{}", lines.collect::<String>()))
+}
+
+fn fleet_pause(note: &Note) -> String {
+    one_line(&format!("Everything is paused {note}"))
 }
 
 fn reason_cell(upgrade: &UpgradeStatus) -> String {
@@ -71,11 +78,35 @@ pub fn status(status: &Status) -> String {
     for cluster in &unreachable {
         clusters += &format!("\n  {}", join_nonempty([cluster.name.as_str(), &cluster.message], ": "));
     }
-    let blocks = fleet_error(status)
+    let blocks = fleet_error(status.fleet_error.as_deref())
         .into_iter()
-        .chain(status.paused.as_ref().map(|note| one_line(&format!("Everything is paused {note}"))))
+        .chain(status.paused.as_ref().map(fleet_pause))
         .chain(needs_person(status))
         .chain(status.rollouts.iter().map(rollout_block))
         .chain([clusters]);
     blocks.collect::<Vec<_>>().join("\n\n")
+}
+
+fn summary_row(rollout: &RunSummary) -> [String; 5] {
+    let mut counts: Vec<_> = rollout.upgrades.iter().map(|(phase, count)| format!("{count} {phase}")).collect();
+    if rollout.incidents > 0 {
+        counts.push(format!("{} of them unhealthy", rollout.incidents));
+    }
+    let RunSummary { name, version, phase, reason, message, .. } = rollout;
+    [
+        name.to_string(),
+        version.to_string(),
+        phase.to_string(),
+        counts.join(", "),
+        join_nonempty([reason, message], ": "),
+    ]
+}
+
+/// The output of `fleetup status --summary`.
+pub fn summary(summary: &StatusSummary) -> String {
+    let mut blocks: Vec<_> = fleet_error(summary.fleet_error.as_deref()).into_iter().collect();
+    blocks.extend(summary.paused.as_ref().map(fleet_pause));
+    blocks.push(table(["ROLLOUT", "VERSION", "PHASE", "UPGRADES", "REASON"], summary.rollouts.iter().map(summary_row)));
+    blocks.push(format!("{}, {} reachable", count(summary.clusters, "cluster"), summary.reachable_clusters));
+    blocks.join("\n\n")
 }

@@ -118,7 +118,7 @@ pub fn why(status: &Status) -> String {
         let message = one_line(&rollout.message);
         blocks.push(format!("Rollout {} selects its clusters once it has a version: {message}", rollout.name));
     }
-    blocks.extend(fleet_error(status));
+    blocks.extend(fleet_error(status.fleet_error.as_deref()));
     if status.rollouts.is_empty() {
         blocks.push("No rollout selects this cluster.".into());
     }

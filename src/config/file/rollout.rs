@@ -80,6 +80,8 @@ pub struct RolloutEntry {
     pub rollback: Option<RollbackMode>,
     /// How many upgrades of a wave may be in flight at once. Default: 1.
     pub max_concurrent: Option<Parsed<IntOrPercent>>,
+    /// How many targets of one cluster may be in flight at once, within `maxConcurrent`. Default: 1.
+    pub max_concurrent_per_cluster: Option<usize>,
     /// How many upgrades of a wave may fail without halting the run. Default: 0.
     pub max_failures: Option<Parsed<IntOrPercent>>,
     /// How many clusters of a wave may be deferred, to catch up later. Default: 0.

@@ -97,6 +97,7 @@ pub(super) fn resolve(
             diagnostics,
         };
         let (spec, default_method, overrides) = resolver.resolve(spec);
+        validate_max_concurrent_per_cluster(field, &spec, diagnostics);
         let waivers = waivers::resolve(field, entry, &versions, &selected, diagnostics);
         let mut rollout =
             Rollout { spec, default_method, overrides, waivers, members: [].into(), blockers: BTreeMap::new() };
@@ -218,6 +219,26 @@ fn resolve_waves(
     waves
 }
 
+fn validate_max_concurrent_per_cluster(
+    rollout: &FieldPath<'_>,
+    spec: &RolloutSpec,
+    diagnostics: &mut DiagnosticCollector,
+) {
+    let field = rollout.child("maxConcurrentPerCluster");
+    let count = spec.max_concurrent_per_cluster;
+    if count == 0 {
+        diagnostics.error(&field, "with 0 no upgrade would start; to stop a rollout, write `paused: true`");
+    } else if count > 1 && spec.policy.capabilities.whole_cluster {
+        diagnostics.error(&field, "an upgrade of the cluster itself always runs alone, so remove this key");
+    } else if count > 1
+        && spec.has_target_selector
+        && spec.waves.iter().all(|wave| wave.max_concurrent == DEFAULT_MAX_CONCURRENT)
+    {
+        diagnostics
+            .warn(&field, "`maxConcurrent` counts targets too, and lets only one move at a time; raise it as well");
+    }
+}
+
 fn validate_deadlines(field: &FieldPath<'_>, entry: &RolloutEntry, diagnostics: &mut DiagnosticCollector) {
     let deadlines = [
         ("progressDeadline", entry.progress_deadline),
@@ -250,6 +271,7 @@ fn rollout_spec(entry: &RolloutEntry, versions: &RolloutVersions, waves: Vec<Wav
         allow_downgrade: entry.allow_downgrade.unwrap_or(false),
         defer_after: value_or(entry.defer_after, DEFAULT_DEFER_AFTER),
         failure_limit: entry.failure_limit.unwrap_or(DEFAULT_FAILURE_LIMIT),
+        max_concurrent_per_cluster: entry.max_concurrent_per_cluster.unwrap_or(1),
         policy: AttemptPolicy {
             driver: <&str>::from(&entry.driver).to_owned(),
             capabilities: driver.capabilities(),

@@ -349,6 +349,12 @@ fn rollout_settings(entry: &RolloutEntry, spec: &RolloutSpec, size: usize) -> BT
             value_or(entry.max_concurrent, DEFAULT_MAX_CONCURRENT),
             size,
         ),
+        setting(
+            "maxConcurrentPerCluster",
+            &entry.max_concurrent_per_cluster,
+            spec.max_concurrent_per_cluster,
+            -i64::try_from(spec.max_concurrent_per_cluster).unwrap_or(i64::MAX),
+        ),
         count_setting("maxFailures", &entry.max_failures, value_or(entry.max_failures, DEFAULT_MAX_FAILURES), size),
         count_setting("maxDeferred", &entry.max_deferred, value_or(entry.max_deferred, DEFAULT_MAX_DEFERRED), size),
         // No value of the following settings lets an upgrade start sooner, or pass more easily.

@@ -96,8 +96,9 @@ fn a_success_wakes_only_its_own_cluster_and_blocked_members_are_in_no_queue() {
     assert_eq!(admission.state.runs["next"].wait().unwrap().reason, Reason::WaitingForRollout);
     for cluster in ["c7", "c9"] {
         store(&mut admission, upgraded(cluster));
-        let ClustersToWake { to_reconcile, to_refresh } = admission.review(at(0)).wake;
-        assert_eq!([to_reconcile, to_refresh], [[cluster.into()].into(), [cluster.into()].into()]);
+        let ClustersToWake { reserved, to_reconcile, to_refresh } = admission.review(at(0)).wake;
+        assert_eq!(reserved, [id_in("next", cluster)].into());
+        assert_eq!([to_reconcile, to_refresh], [[].into(), [cluster.into()].into()]);
         assert!(admission.has_reservation(&id_in("next", cluster)));
     }
     assert_eq!(admission.state.runs["next"].wait(), None);

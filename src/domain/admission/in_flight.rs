@@ -215,7 +215,7 @@ impl AdmissionState {
 
     /// Why an attempt that has released its slots may not resume.
     /// Resuming sets the target moving again, so it has the gates of a start.
-    fn resume_gate(&self, upgrade: &Upgrade, now: Timestamp) -> Option<Wait> {
+    pub(super) fn resume_gate(&self, upgrade: &Upgrade, now: Timestamp) -> Option<Wait> {
         let holds = self.holds(&upgrade.id, upgrade.run, upgrade.operation()).unwrap_or_default();
         holds.into_iter().next().or_else(|| self.advance_gate(upgrade, now)).or_else(|| self.slot_gate(upgrade))
     }

@@ -123,10 +123,23 @@ pub struct Review {
 /// The clusters that need a probe because a decision about them has changed.
 #[derive(Debug, Default)]
 pub struct ClustersToWake {
-    /// These clusters have something to do, such as to start an upgrade or to begin a soak.
+    /// Slots have been reserved for these upgrades, which may start.
+    pub reserved: BTreeSet<UpgradeId>,
+    /// These clusters have something else to do, such as to begin a soak.
     pub to_reconcile: BTreeSet<ClusterName>,
     /// These clusters only have to update the reason for which they wait.
     pub to_refresh: BTreeSet<ClusterName>,
+}
+
+impl ClustersToWake {
+    pub fn is_empty(&self) -> bool {
+        self.reserved.is_empty() && self.to_reconcile.is_empty() && self.to_refresh.is_empty()
+    }
+
+    /// The clusters that have an upgrade to start, or something else to do.
+    pub fn with_work(&self) -> BTreeSet<&ClusterName> {
+        self.reserved.iter().map(|id| &id.cluster).chain(&self.to_reconcile).collect()
+    }
 }
 
 impl AdmissionState {

@@ -1,6 +1,6 @@
 //! The queues of upgrades that are ready to start, and the order in which they get slots.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use jiff::Timestamp;
 
@@ -13,7 +13,11 @@ use super::{
 use crate::domain::{
     schedule::{Operation, check_schedule},
     spec::rollout::RolloutSpec,
-    types::{names::UpgradeId, version::Stream},
+    types::{
+        names::{ClusterName, UpgradeId},
+        version::Stream,
+        wait::Reason,
+    },
     upgrade::Upgrade,
 };
 
@@ -135,18 +139,39 @@ impl AdmissionState {
         if self.initial_sync_deadline.is_some() || self.starts_blocked {
             return;
         }
+        let mut awaited_clusters = self.reserve_for_parked_attempts(now);
         for rollout in 0..self.indexes.len() {
             if self.indexes[rollout].has_new_choice {
                 continue;
             }
             for wave in 0..self.indexes[rollout].waves.len() {
                 let queues = self.indexes[rollout].open_queues(wave, now);
-                while let Some(id) = self.next_to_start(&self.indexes[rollout], wave, &queues) {
+                while let Some(id) = self.next_to_start(&self.indexes[rollout], wave, &queues, &mut awaited_clusters) {
                     self.slots.reserve(&id, self.slot_pools(&self.state.upgrades[&id]), now);
-                    self.wake.to_reconcile.insert(id.cluster);
+                    self.wake.reserved.insert(id);
                 }
             }
         }
+    }
+
+    /// An attempt that was paused gets its slots back before any upgrade starts, even if it only has to watch its
+    /// target from here on. Returns the clusters in which such an attempt has to wait for a slot.
+    fn reserve_for_parked_attempts(&mut self, now: Timestamp) -> HashSet<ClusterName> {
+        let mut awaited_clusters = HashSet::new();
+        for id in self.slots.parked() {
+            let Some(upgrade) = self.state.upgrades.get(&id) else { continue };
+            if upgrade.is_stuck() || self.pause_for(upgrade).is_some() {
+                continue;
+            }
+            match self.resume_gate(upgrade, now) {
+                None => self.slots.reserve(&id, self.slot_pools(upgrade), now),
+                Some(gate) if gate.reason == Reason::ClusterBusy => {
+                    awaited_clusters.insert(id.cluster);
+                }
+                Some(_) => {}
+            }
+        }
+        awaited_clusters
     }
 
     fn release_unusable_reservations(&mut self, now: Timestamp) {
@@ -172,24 +197,61 @@ impl AdmissionState {
     }
 
     /// The first member of these queues that can get all its slots. Rollbacks go first, then the fleet file's order.
-    fn next_to_start(&self, index: &RunIndex, wave: usize, queues: &[QueueKey]) -> Option<UpgradeId> {
+    fn next_to_start(
+        &self,
+        index: &RunIndex,
+        wave: usize,
+        queues: &[QueueKey],
+        awaited_clusters: &mut HashSet<ClusterName>,
+    ) -> Option<UpgradeId> {
         let is_real_wave = wave < index.spec.waves.len();
         let wave_pool = SlotPool::Wave(index.spec.name.clone(), is_real_wave.then_some(wave));
         let has_free_slots = |key: &&QueueKey| {
             key.limits.iter().chain([&wave_pool]).all(|pool| !self.slots.is_full(pool, None, key.operation))
         };
-        let can_start = |position: &&usize| {
-            let id = &index.members[**position].id;
-            !self.slots.is_full(&SlotPool::Cluster(id.cluster.clone()), None, Operation::Upgrade)
-                && self.member_gate(index, &self.state.upgrades[id]).is_none()
-        };
         let first_in_queue = |key: &QueueKey| {
-            let position = index.waves[wave].queues.get(key)?.members.iter().find(can_start)?;
+            let position = self.first_with_cluster_slot(index, index.waves[wave].queues.get(key)?, awaited_clusters)?;
             let goes_after_rollbacks = key.operation == Operation::Upgrade;
-            Some((goes_after_rollbacks, *position))
+            Some((goes_after_rollbacks, position))
         };
         let (_, position) = queues.iter().filter(has_free_slots).filter_map(first_in_queue).min()?;
         Some(index.members[position].id.clone())
+    }
+
+    /// The first member of the queue that has no gate of its own, and whose cluster has a slot for it.
+    ///
+    /// `awaited_clusters` collects the clusters in which a member lacks only that slot. Later rollouts leave such a
+    /// cluster alone, or a rollout that moves several targets at a time would never let it empty.
+    fn first_with_cluster_slot(
+        &self,
+        index: &RunIndex,
+        queue: &StartQueue,
+        awaited_clusters: &mut HashSet<ClusterName>,
+    ) -> Option<usize> {
+        let mut positions = queue.members.range(..);
+        while let Some(&position) = positions.next() {
+            let id = &index.members[position].id;
+            let has_no_gate = || self.member_gate(index, &self.state.upgrades[id]).is_none();
+            let pool = SlotPool::Cluster(id.cluster.clone(), index.spec.max_concurrent_per_cluster);
+            if self.slots.has_cluster_slot(id) {
+                continue;
+            }
+            if !awaited_clusters.contains(&id.cluster) && !self.slots.is_full(&pool, None, Operation::Upgrade) {
+                if has_no_gate() {
+                    return Some(position);
+                }
+                continue;
+            }
+            if self.slots.are_clusters_shared() && has_no_gate() {
+                awaited_clusters.insert(id.cluster.clone());
+            }
+            // A cluster's members are next to each other, and there may be thousands.
+            if index.spec.has_target_selector {
+                let in_cluster = index.members[position..].partition_point(|member| member.id.cluster == id.cluster);
+                positions = queue.members.range(position + in_cluster..);
+            }
+        }
+        None
     }
 
     /// The next time at which the schedule changes for a queue that the schedule blocks.

@@ -187,7 +187,10 @@ impl RunIndex {
         &'a self,
         positions: impl Iterator<Item = &'a usize>,
     ) -> impl Iterator<Item = ClusterName> {
-        positions.map(|position| self.members[*position].id.cluster.clone())
+        // A cluster's members are next to each other, and the cluster is named once.
+        let mut previous = None;
+        let names = positions.map(|position| &self.members[*position].id.cluster);
+        names.filter(move |name| previous.replace(*name) != Some(*name)).cloned()
     }
 
     /// Updates every set for an upgrade's new state. `queue_key` is given for an upgrade that is ready to start.

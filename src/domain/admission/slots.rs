@@ -1,6 +1,9 @@
 //! Concurrency slots: an attempt needs one slot in its wave, one in its cluster, and one in each limit that covers it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
@@ -28,8 +31,9 @@ pub enum SlotPool {
     /// A wave's attempts that have released their other slots.
     /// They count against the wave's slots for new upgrades, but not for rollbacks.
     WaveSlotOnly(RolloutName, Option<usize>),
-    /// One target moves at a time in a cluster.
-    Cluster(ClusterName),
+    /// A cluster's attempts that have this `maxConcurrentPerCluster`. All attempts of a cluster count against the
+    /// lowest value among them.
+    Cluster(ClusterName, usize),
     /// An index into the fleet's limits, and the value of that limit's `per` label.
     Limit(usize, Option<String>),
 }
@@ -47,6 +51,8 @@ struct SlotClaim {
 pub struct Slots {
     fleet: Arc<FleetSpec>,
     sizes: HashMap<SlotPool, usize>,
+    /// Each `maxConcurrentPerCluster` that an attempt may have.
+    cluster_sizes: BTreeSet<usize>,
     used: HashMap<SlotPool, usize>,
     claims: HashMap<UpgradeId, SlotClaim>,
 }
@@ -64,7 +70,24 @@ impl Slots {
                 sizes.insert(SlotPool::Limit(limit_index, value.cloned()), limit.max_concurrent.resolve(count));
             }
         }
-        Self { fleet, sizes, ..Self::default() }
+        let cluster_sizes =
+            fleet.rollouts.iter().map(|rollout| rollout.spec.max_concurrent_per_cluster).chain([1]).collect();
+        Self { fleet, sizes, cluster_sizes, ..Self::default() }
+    }
+
+    /// Whether some cluster may have several attempts in flight.
+    pub fn are_clusters_shared(&self) -> bool {
+        self.cluster_sizes.len() > 1
+    }
+
+    /// The attempts that have released every slot but their wave's, in order.
+    pub fn parked(&self) -> BTreeSet<UpgradeId> {
+        let is_parked = |claim: &SlotClaim| matches!(claim.pools[..], [SlotPool::WaveSlotOnly(..)]);
+        self.claims.iter().filter(|(_, claim)| is_parked(claim)).map(|(id, _)| id.clone()).collect()
+    }
+
+    pub fn has_cluster_slot(&self, id: &UpgradeId) -> bool {
+        self.claims.get(id).is_some_and(|claim| claim.pools.iter().any(|pool| matches!(pool, SlotPool::Cluster(..))))
     }
 
     pub fn resize(&mut self, pool: SlotPool, size: usize) {
@@ -118,7 +141,7 @@ impl Slots {
     /// Frees the upgrade's slot in its cluster. The upgrade keeps its other slots.
     pub fn release_cluster_slot(&mut self, id: &UpgradeId) {
         let Some(claim) = self.claims.get(id) else { return };
-        let pools = claim.pools.iter().filter(|pool| !matches!(pool, SlotPool::Cluster(_))).cloned().collect();
+        let pools = claim.pools.iter().filter(|pool| !matches!(pool, SlotPool::Cluster(..))).cloned().collect();
         self.claim(id, SlotClaim { pools, reserved_at: claim.reserved_at });
     }
 
@@ -155,6 +178,18 @@ impl Slots {
             let has_own_slot = own_claim.is_some_and(|claim| claim.pools.contains(pool));
             self.used.get(pool).copied().unwrap_or(0) - usize::from(has_own_slot)
         };
+        if let SlotPool::Cluster(cluster, own_size) = pool {
+            let mut used = 0;
+            let mut size = *own_size;
+            for &other_size in &self.cluster_sizes {
+                let count = used_by_others(&SlotPool::Cluster(cluster.clone(), other_size));
+                used += count;
+                if count > 0 {
+                    size = size.min(other_size);
+                }
+            }
+            return used >= size;
+        }
         let mut used = used_by_others(pool);
         if let SlotPool::Wave(rollout, wave) = pool {
             if wave.is_some() {
@@ -174,9 +209,7 @@ impl Slots {
     fn wait_for_full_pool(&self, pools: &[SlotPool], id: &UpgradeId, operation: Operation) -> Option<Wait> {
         let pool = pools.iter().find(|pool| self.is_full(pool, Some(id), operation) && !self.is_exempt(id, pool))?;
         let which_limit = match pool {
-            SlotPool::Cluster(_) => {
-                return Some(Wait::new(Reason::ClusterBusy, "another target is moving in this cluster"));
-            }
+            SlotPool::Cluster(..) => return Some(Wait::cluster_busy()),
             SlotPool::Wave(..) | SlotPool::WaveSlotOnly(..) => String::new(),
             SlotPool::Limit(limit_index, value) => match (&self.fleet.limits[*limit_index].per, value) {
                 (Some(key), Some(value)) => format!(", the limit for {key}={value}"),
@@ -205,9 +238,10 @@ impl AdmissionState {
     pub(super) fn slot_pools(&self, upgrade: &Upgrade) -> Vec<SlotPool> {
         let id = &upgrade.id;
         let stored_labels = self.state.clusters.get(&id.cluster).map(|cluster| &cluster.labels);
+        let spec = self.run_index(&id.rollout).map(|index| index.spec.as_ref());
         let mut pools = vec![
             SlotPool::Wave(id.rollout.clone(), self.current_wave_of(upgrade)),
-            SlotPool::Cluster(id.cluster.clone()),
+            SlotPool::Cluster(id.cluster.clone(), upgrade.max_concurrent_in_cluster(spec)),
         ];
         pools.extend(self.slots.limit_pools(id, upgrade.stream(), stored_labels));
         pools

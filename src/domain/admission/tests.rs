@@ -8,7 +8,7 @@ use crate::{
         spec::{
             after::{AfterScope, EarlierRollout},
             fleet::RolloutMembers,
-            rollout::{RolloutSpec, WaveSpec},
+            rollout::{Member, RolloutSpec, WaveSpec},
         },
         steering::{Command, Flags, Note, Verb},
         types::{int_or_percent::IntOrPercent, names::RunNumber, wait::Wait},
@@ -59,7 +59,7 @@ fn gates(admission: &AdmissionState, cluster: &str) -> Vec<Reason> {
 
 /// Reviews at this time, and returns the clusters that are woken to reconcile.
 pub(super) fn woken(admission: &mut AdmissionState, second: i64) -> Vec<String> {
-    admission.review(at(second)).wake.to_reconcile.iter().map(ToString::to_string).collect()
+    admission.review(at(second)).wake.with_work().iter().map(ToString::to_string).collect()
 }
 
 /// Reviews, and returns the run's phase and the reason for which the run waits.
@@ -342,4 +342,73 @@ fn a_large_wave_is_woken_for_a_halt_and_not_for_each_further_failure() {
         admission.review(at(0)).wake.to_refresh.len()
     });
     assert_eq!(refreshed, [199, 0]);
+}
+
+/// The rollouts `names` with their `maxConcurrentPerCluster`, each with three ready targets in the cluster `a`.
+fn admission_with_targets(rollouts: &[(&str, usize)]) -> AdmissionState {
+    let members_of = |&(name, max_concurrent_per_cluster): &(&str, usize)| {
+        let waves = vec![WaveSpec { max_concurrent: IntOrPercent::Count(9), ..wave("all") }];
+        let spec = RolloutSpec { name: name.into(), waves, max_concurrent_per_cluster, ..rollout_spec("1.1") };
+        let member = |target| Member { id: target_id(name, target), wave: Some(0), schedule: 0, variant: 0 };
+        RolloutMembers { spec: Arc::new(spec), members: ["x", "y", "z"].map(member).into() }
+    };
+    let fleet = FleetSpec { rollouts: rollouts.iter().map(members_of).collect(), ..FleetSpec::default() };
+    let ids: Vec<_> =
+        fleet.rollouts.iter().flat_map(|rollout| rollout.members.iter()).map(|member| member.id.clone()).collect();
+    let mut admission = AdmissionState::new(State::default());
+    admission.load_spec(Arc::new(fleet), at(0));
+    for id in ids {
+        store_as(&mut admission, id, waiting("a", Reason::WaitingForSlot));
+    }
+    admission
+}
+
+fn target_id(rollout: &str, target: &str) -> UpgradeId {
+    UpgradeId { rollout: rollout.into(), cluster: "a".into(), target: target.into() }
+}
+
+fn store_as(admission: &mut AdmissionState, id: UpgradeId, mut upgrade: Upgrade) {
+    upgrade.id = id;
+    store(admission, upgrade);
+}
+
+fn newly_reserved(admission: &mut AdmissionState) -> Vec<String> {
+    admission.review(at(0)).wake.reserved.iter().map(|id| format!("{} {}", id.rollout, id.target)).collect()
+}
+
+#[test]
+fn the_lowest_max_concurrent_per_cluster_among_a_clusters_attempts_applies() {
+    assert_eq!(newly_reserved(&mut admission_with_targets(&[("db", 2), ("web", 9)])), ["db x", "db y"]);
+    assert_eq!(newly_reserved(&mut admission_with_targets(&[("db", 9), ("web", 1)])), ["db x", "db y", "db z"]);
+    assert_eq!(
+        newly_reserved(&mut admission_with_targets(&[("db", 9), ("web", 4)])),
+        ["db x", "db y", "db z", "web x"]
+    );
+}
+
+#[test]
+fn a_rollout_that_has_to_run_alone_is_not_starved_by_a_later_rollout_that_moves_several_targets() {
+    let mut admission = admission_with_targets(&[("alone", 1), ("db", 2)]);
+    for target in ["x", "y"] {
+        store_as(&mut admission, target_id("db", target), upgrading("a"));
+    }
+    store_as(&mut admission, target_id("db", "x"), finished("a", AttemptReport::Succeeded));
+    assert_eq!(newly_reserved(&mut admission), [""; 0]);
+    store_as(&mut admission, target_id("db", "y"), finished("a", AttemptReport::Succeeded));
+    assert_eq!(newly_reserved(&mut admission), ["alone x"]);
+}
+
+#[test]
+fn an_attempt_that_was_paused_gets_its_slots_back_before_any_upgrade_starts() {
+    let mut admission = admission_with_targets(&[("shop", 1)]);
+    steer(&mut admission, Verb::Pause, None);
+    store_as(&mut admission, target_id("shop", "z"), with_released_slots("a"));
+    admission.review(at(0));
+    steer(&mut admission, Verb::Resume, None);
+    for second in [0, 5, 10] {
+        assert!(admission.review(at(second)).wake.reserved.is_empty());
+        assert!(admission.has_reservation(&target_id("shop", "z")));
+    }
+    store_as(&mut admission, target_id("shop", "z"), finished("a", AttemptReport::Succeeded));
+    assert_eq!(newly_reserved(&mut admission), ["shop x"]);
 }

@@ -7,7 +7,7 @@ mod durations;
 pub mod simulation;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Duration,
 };
@@ -64,6 +64,24 @@ enum ForecastEvent {
     Probe(ClusterName),
 }
 
+/// The probes that are due at one moment.
+#[derive(Default)]
+struct DueProbes {
+    clusters: BTreeSet<ClusterName>,
+    /// The upgrades that need a probe for themselves alone, by cluster.
+    targets: BTreeMap<ClusterName, BTreeSet<UpgradeId>>,
+}
+
+impl DueProbes {
+    fn add_target(&mut self, id: UpgradeId, simulation: &Simulation) {
+        if simulation.has_many_targets(&id.cluster) {
+            self.targets.entry(id.cluster.clone()).or_default().insert(id);
+        } else {
+            self.clusters.insert(id.cluster);
+        }
+    }
+}
+
 /// One computation of a forecast: a loop over scheduled events, on a virtual clock.
 struct ForecastRun<'a> {
     simulation: Simulation,
@@ -112,16 +130,22 @@ impl<'a> ForecastRun<'a> {
                     self.held_attempts.push(upgrade);
                 }
             }
-            let mut to_probe = self.process_due_events();
+            let mut due = self.process_due_events();
             let wake = self.simulation.admission.review(self.now).wake;
-            to_probe.extend(wake.to_reconcile);
+            for id in wake.reserved {
+                due.add_target(id, &self.simulation);
+            }
+            due.clusters.extend(wake.to_reconcile);
             if self.has_deadlines {
-                to_probe.extend(wake.to_refresh);
+                due.clusters.extend(wake.to_refresh);
             }
-            for cluster in &to_probe {
-                self.probe(cluster);
+            for cluster in &due.clusters {
+                self.probe(cluster, None);
             }
-            if to_probe.is_empty() {
+            for (cluster, ids) in due.targets.iter().filter(|(cluster, _)| !due.clusters.contains(*cluster)) {
+                self.probe(cluster, Some(ids));
+            }
+            if due.clusters.is_empty() && due.targets.is_empty() {
                 let next_event = self.events.first().map(|(at, _)| *at);
                 let Some(next) = next_event.into_iter().chain(self.simulation.admission.next_change()).min() else {
                     return;
@@ -147,22 +171,22 @@ impl<'a> ForecastRun<'a> {
         true
     }
 
-    /// Returns the clusters that have to be probed now.
-    fn process_due_events(&mut self) -> BTreeSet<ClusterName> {
-        let mut to_probe = BTreeSet::new();
+    fn process_due_events(&mut self) -> DueProbes {
+        let mut due = DueProbes::default();
         while self.events.first().is_some_and(|(at, _)| *at <= self.now)
             && let Some((_, event)) = self.events.pop_first()
         {
-            let cluster = match event {
+            match event {
                 ForecastEvent::AttemptEnds(id) => {
                     self.succeed(&id);
-                    id.cluster
+                    due.add_target(id, &self.simulation);
                 }
-                ForecastEvent::Probe(cluster) => cluster,
-            };
-            to_probe.insert(cluster);
+                ForecastEvent::Probe(cluster) => {
+                    due.clusters.insert(cluster);
+                }
+            }
         }
-        to_probe
+        due
     }
 
     fn succeed(&mut self, id: &UpgradeId) {
@@ -175,26 +199,33 @@ impl<'a> ForecastRun<'a> {
         self.simulation.report(id, AttemptReport::Closed, self.now);
     }
 
-    /// Probes a cluster, and schedules its next probe and the end of the attempt that the probe starts.
-    fn probe(&mut self, cluster: &ClusterName) {
+    /// Probes a cluster, or `only` some of its targets. Schedules its next probe, and the ends of the attempts that start.
+    fn probe(&mut self, cluster: &ClusterName, only: Option<&BTreeSet<UpgradeId>>) {
         let now = self.now;
-        let probe = self.simulation.probe(cluster, now, unchanged_preflight);
-        if let Some(planned) = self.next_probes.remove(cluster) {
+        let probe = self.simulation.probe_targets(cluster, only, Duration::ZERO, now, unchanged_preflight);
+        let planned = self.next_probes.remove(cluster);
+        if let Some(planned) = planned {
             self.events.remove(&(planned, ForecastEvent::Probe(cluster.clone())));
         }
 
-        let upgrades = || self.simulation.upgrades_in(cluster);
-        let needs_probe_now = upgrades()
+        let upgrades: Vec<_> = match only {
+            Some(ids) => ids.iter().filter_map(|id| self.simulation.admission.state().upgrades.get(id)).collect(),
+            None => self.simulation.upgrades_in(cluster).collect(),
+        };
+        let needs_probe_now = upgrades
+            .iter()
             .any(|upgrade| upgrade.waits_for(Reason::InProgress) && upgrade.is_waiting() && upgrade.from.is_some());
         // A probe of an upgraded target is of use only if it brings a soak further.
-        let is_soaking = upgrades().any(|upgrade| self.simulation.admission.is_soak_clock_running(&upgrade.id));
+        let is_soaking = upgrades.iter().any(|upgrade| self.simulation.admission.is_soak_clock_running(&upgrade.id));
         let soak_probe_at = if is_soaking { probe.next_probe_at } else { None };
-        if let Some(at) = [needs_probe_now.then_some(now), probe.deadline, soak_probe_at].into_iter().flatten().min() {
+        let for_other_targets = planned.filter(|_| only.is_some());
+        let times = [needs_probe_now.then_some(now), probe.deadline, soak_probe_at, for_other_targets];
+        if let Some(at) = times.into_iter().flatten().min() {
             self.events.insert((at, ForecastEvent::Probe(cluster.clone())));
             self.next_probes.insert(cluster.clone(), at);
         }
 
-        if let Some(upgrade) = probe.started {
+        for upgrade in probe.started {
             let end = time_after(now, self.durations.expected(&upgrade));
             // An upgrade with several hops keeps the start of its first hop.
             self.spans.entry(upgrade.id.clone()).or_insert(Span { start: now, end }).end = end;

@@ -2,7 +2,7 @@
 //! same order. The forecast, `plan` and the property tests run on it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Duration,
 };
@@ -36,8 +36,8 @@ pub struct Simulation {
 /// The outcome of one simulated probe of a cluster.
 #[derive(Debug, Default)]
 pub struct SimulatedProbe {
-    /// The upgrade whose attempt this probe has started.
-    pub started: Option<Arc<Upgrade>>,
+    /// The upgrades whose attempts this probe has started.
+    pub started: Vec<Arc<Upgrade>>,
     /// When an upgraded target needs another probe.
     pub next_probe_at: Option<Timestamp>,
     /// When a window, a freeze or `upgradeAt` next changes for a waiting upgrade.
@@ -83,6 +83,11 @@ impl Simulation {
         self.clusters.get(cluster).into_iter().flat_map(ClusterReconciler::listed)
     }
 
+    /// See [`ClusterReconciler::has_many_targets`].
+    pub fn has_many_targets(&self, cluster: &ClusterName) -> bool {
+        self.clusters.get(cluster).is_some_and(ClusterReconciler::has_many_targets)
+    }
+
     fn commit(&mut self, changes: &[Change], now: Timestamp) {
         for change in changes {
             self.admission.apply_committed(change, now);
@@ -120,19 +125,31 @@ impl Simulation {
         cluster: &ClusterName,
         took: Duration,
         now: Timestamp,
+        preflight: impl FnMut(&Upgrade) -> Option<PreflightResult>,
+    ) -> SimulatedProbe {
+        self.probe_targets(cluster, None, took, now, preflight)
+    }
+
+    /// Like [`Self::slow_probe`], for a probe that covers `only` these upgrades.
+    pub fn probe_targets(
+        &mut self,
+        cluster: &ClusterName,
+        only: Option<&BTreeSet<UpgradeId>>,
+        took: Duration,
+        now: Timestamp,
         mut preflight: impl FnMut(&Upgrade) -> Option<PreflightResult>,
     ) -> SimulatedProbe {
         let Some(reconciler) = self.clusters.get_mut(cluster) else { return SimulatedProbe::default() };
-        let upgrades: Vec<_> = reconciler.listed().cloned().collect();
+        let (specs, upgrades) = reconciler.covered_by(only);
         let not_in_flight = upgrades.iter().filter(|upgrade| upgrade.in_flight().is_none());
         let preflights: HashMap<_, _> =
             not_in_flight.filter_map(|upgrade| Some((upgrade.id.clone(), preflight(upgrade)?))).collect();
-        let requests = StartRequest::for_all(reconciler.specs(), &upgrades, &preflights);
+        let requests = StartRequest::for_all(&specs, &upgrades, &preflights);
         let decisions: Vec<_> = requests
             .iter()
             .map(|request| request.decision(self.admission.query_gates(request.query.clone()), now))
             .collect();
-        let waiting = reconciler.listed().zip(&decisions).filter(|(upgrade, _)| upgrade.is_waiting());
+        let waiting = upgrades.iter().zip(&decisions).filter(|(upgrade, _)| upgrade.is_waiting());
         let deadline = waiting.filter_map(|(_, decision)| decision.timing.deadline).min();
 
         let input = ReconcileInput {
@@ -151,19 +168,21 @@ impl Simulation {
             self.admission.add_soak_sample(id, *sample);
         }
         self.commit(&output.changes, now);
-        let started = match output.next {
-            Some(NextAttempt::Start(upgrade, changes)) if self.admission.start_gates(&upgrade).is_empty() => {
-                if let Some(reconciler) = self.clusters.get_mut(cluster) {
-                    reconciler.insert_stored(upgrade.clone());
+        let next_probe_at = output.probe_delay().map(|delay| time_after(now, delay));
+        let mut started = Vec::new();
+        for attempt in output.attempts {
+            match attempt {
+                NextAttempt::Start(upgrade, changes) if self.admission.start_gates(&upgrade).is_empty() => {
+                    if let Some(reconciler) = self.clusters.get_mut(cluster) {
+                        reconciler.insert_stored(upgrade.clone());
+                    }
+                    self.commit(&changes, now);
+                    started.push(upgrade);
                 }
-                self.commit(&changes, now);
-                Some(upgrade)
+                NextAttempt::Follow(upgrade) => started.push(upgrade),
+                NextAttempt::Start(..) => {}
             }
-            Some(NextAttempt::Follow(upgrade)) => Some(upgrade),
-            Some(NextAttempt::Start(..)) | None => None,
-        };
-        let next_probe_at =
-            output.read_within.into_iter().chain(output.probe_within).min().map(|delay| time_after(now, delay));
+        }
         SimulatedProbe { started, next_probe_at, schedule_changes_at: output.schedule_changes_at, deadline }
     }
 }

@@ -27,9 +27,16 @@ impl CheckReading {
 
     /// Keeps the worst of both readings, because several rollouts may check the same component.
     pub fn merge(&mut self, other: Self) {
-        self.progressing.extend(other.progressing);
-        self.failing.extend(other.failing);
-        self.stale.extend(other.stale);
+        let lists = [
+            (&mut self.progressing, other.progressing),
+            (&mut self.failing, other.failing),
+            (&mut self.stale, other.stale),
+        ];
+        // Many targets may have the same check.
+        for (own, mut added) in lists {
+            added.retain(|item| !own.contains(item));
+            own.extend(added);
+        }
         self.unknown = self.unknown.take().or(other.unknown);
     }
 

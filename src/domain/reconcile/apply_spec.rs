@@ -28,6 +28,9 @@ impl ClusterReconciler {
         is_gone: impl Fn(&UpgradeId) -> bool,
         now: Timestamp,
     ) -> Vec<Change> {
+        for matches in found.values_mut() {
+            matches.targets.sort();
+        }
         let specs = self.specs.clone();
         for spec in
             specs.iter().filter(|spec| spec.rollout.has_target_selector && !spec.id.target.is_selector_placeholder())
@@ -39,13 +42,10 @@ impl ClusterReconciler {
             let is_kept = self.get(&spec.id).is_some_and(is_touched) && !is_gone(&spec.id);
             if let Some(matches) = found.get_mut(&spec.id.rollout)
                 && is_kept
-                && !matches.targets.contains(&spec.id.target)
+                && let Err(index) = matches.targets.binary_search(&spec.id.target)
             {
-                matches.targets.push(spec.id.target.clone());
+                matches.targets.insert(index, spec.id.target.clone());
             }
-        }
-        for matches in found.values_mut() {
-            matches.targets.sort();
         }
         let mut changes = self.edit_cluster(now, |state| {
             state.matches.retain(|name, _| {
@@ -86,7 +86,7 @@ impl ClusterReconciler {
     }
 
     /// Updates the upgrade of this spec, or replaces it with a new upgrade if a new run has begun.
-    fn sync_upgrade(&mut self, spec: &UpgradeSpec, now: Timestamp) -> Vec<Change> {
+    pub(super) fn sync_upgrade(&mut self, spec: &UpgradeSpec, now: Timestamp) -> Vec<Change> {
         let UpgradeSpec { id, run, wave, .. } = spec;
         let to = &spec.rollout.version;
         let new_upgrade = |earlier: Option<&Upgrade>| {

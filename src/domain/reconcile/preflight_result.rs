@@ -49,6 +49,8 @@ pub struct PreflightResult {
     pub awaited_check: Option<Wait>,
     /// A routine probe found the upgraded target unchanged, so `status` is `None` and only the check results are new.
     pub is_unchanged: bool,
+    /// The probe has left out what only a start needs, such as the Lease and the permissions, so no attempt may begin.
+    pub is_status_only: bool,
     /// Another attempt holds the target's Lease.
     pub locked: Option<Wait>,
     pub orphan_evidence: Option<OrphanEvidence>,
@@ -127,6 +129,6 @@ impl StartRequest {
         {
             timing.missed_deadline = Some(withdrawal::window_too_short(took));
         }
-        StartDecision { timing, admission }
+        StartDecision { spec: self.spec.clone(), timing, admission }
     }
 }

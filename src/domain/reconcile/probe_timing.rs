@@ -19,11 +19,19 @@ const MIN_SOAK_DELAY: Duration = Duration::from_millis(200);
 /// The shortest delay between two probes of a target that is in an incident, has just recovered, or has unready pods.
 const MIN_HEALTH_DELAY: Duration = Duration::from_secs(1);
 
-/// When an upgraded target has to be probed again. See the fields of [`super::ReconcileOutput`] with the same names.
-#[derive(Default)]
-pub(super) struct ProbeTiming {
+/// When an upgraded target has to be probed again, if that is sooner than usual.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProbeTiming {
+    /// The target has to be read in full within this time.
     pub read_within: Option<Duration>,
+    /// A routine probe is due within this time.
     pub probe_within: Option<Duration>,
+}
+
+impl ProbeTiming {
+    pub fn delay(self) -> Option<Duration> {
+        self.read_within.into_iter().chain(self.probe_within).min()
+    }
 }
 
 /// `interval` is the longest delay between two probes. Without an interval, only a soak causes further probes.

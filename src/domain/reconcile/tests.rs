@@ -5,8 +5,12 @@ use crate::{
     domain::{
         reconcile::target_status::{FailureAnnotation, TargetStatus, VersionPosition},
         run::Run,
+        schedule::ScheduleStatus,
         spec::rollout::RolloutSpec,
-        types::names::RunNumber,
+        types::{
+            names::RunNumber,
+            wait::{Reason, Wait},
+        },
         upgrade::{
             Phase,
             attempt::{AttemptReport, AttemptStage},

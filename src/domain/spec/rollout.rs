@@ -47,6 +47,8 @@ pub struct RolloutSpec {
     pub defer_after: Duration,
     /// How many incidents a target on probation may have.
     pub failure_limit: u32,
+    /// How many attempts, of any rollout, a cluster may have in flight while one of them is of this rollout.
+    pub max_concurrent_per_cluster: usize,
     pub policy: AttemptPolicy,
     /// A hash of the driver's identity: the settings that say which target is upgraded, and what is installed on it.
     pub settings_hash: String,

@@ -24,7 +24,7 @@ mod plan;
 mod run;
 mod upgrade;
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -198,7 +198,8 @@ impl Command {
             Verb::Rollback => "To be rolled back",
             Verb::Pause | Verb::Resume | Verb::Approve | Verb::Abort => "Changed",
         };
-        let message = format!("{effect}: {}.", short_list(upgrades.iter().map(|id| &id.cluster)));
+        let message =
+            format!("{effect}: {}.", short_list(upgrades.iter().map(|id| &id.cluster).collect::<BTreeSet<_>>()));
         Ok(Receipt { message, upgrades })
     }
 }

@@ -47,6 +47,14 @@ impl Selector {
         self.0.iter().all(|requirement| requirement.matches(labels))
     }
 
+    /// The labels, each as `key=value`, that everything which matches must have.
+    pub fn required_labels(&self) -> impl Iterator<Item = String> {
+        self.0.iter().filter_map(|requirement| match requirement.values.as_deref() {
+            Some([value]) if !requirement.negated => Some(format!("{}={value}", requirement.key)),
+            _ => None,
+        })
+    }
+
     /// Whether the selector could match a cluster that has the `known` labels, and further labels that are unknown.
     pub fn may_match(&self, known: &Labels) -> bool {
         self.0.iter().all(|requirement| !known.contains_key(&requirement.key) || requirement.matches(known))

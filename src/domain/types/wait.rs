@@ -164,6 +164,10 @@ impl Wait {
         Self::new(Reason::FleetFileStale, "the fleet file in force does not ask for this upgrade")
     }
 
+    pub fn cluster_busy() -> Self {
+        Self::new(Reason::ClusterBusy, "another target is moving in this cluster")
+    }
+
     pub fn removed() -> Self {
         Self::new(Reason::Removed, "the fleet file no longer asks for this upgrade")
     }

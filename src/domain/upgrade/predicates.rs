@@ -3,7 +3,7 @@
 use super::{
     ActiveAttempt, AttemptOrigin, Omission, OnVersionCause, SoakRole, Upgrade, UpgradeState, attempt::AttemptStage,
 };
-use crate::domain::types::wait::Reason;
+use crate::domain::{spec::rollout::RolloutSpec, types::wait::Reason};
 
 impl Upgrade {
     /// Whether the target is in an incident that no person has excused.
@@ -29,6 +29,17 @@ impl Upgrade {
     /// Whether an attempt is in flight and has given up some or all of its slots.
     pub fn has_released_slots(&self) -> bool {
         self.active_attempt().is_some_and(ActiveAttempt::has_released_slots)
+    }
+
+    /// Whether an attempt is upgrading the cluster itself.
+    pub fn is_upgrading_cluster(&self) -> bool {
+        self.in_flight().is_some_and(|attempt| attempt.policy.capabilities.whole_cluster)
+    }
+
+    /// How many attempts the cluster may have while this upgrade has one. `spec` is that of its rollout, if the fleet
+    /// file has the rollout.
+    pub fn max_concurrent_in_cluster(&self, spec: Option<&RolloutSpec>) -> usize {
+        spec.filter(|_| !self.is_upgrading_cluster()).map_or(1, |spec| spec.max_concurrent_per_cluster)
     }
 
     /// Whether the target has reached a hop of `via`, and waits there for its wave.

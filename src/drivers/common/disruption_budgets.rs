@@ -29,10 +29,12 @@ pub fn sync_failure(budget: &PodDisruptionBudget) -> Option<&str> {
 
 /// An empty selector covers every pod, and an absent selector covers none.
 fn covers(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
-    let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
-    selector
-        .and_then(|selector| Selector::try_from(selector).ok())
-        .is_some_and(|selector| selector.matches(pod.labels()) && budget.namespace() == pod.namespace())
+    let Some(selector) = budget.spec.as_ref().and_then(|spec| spec.selector.as_ref()) else { return false };
+    // A namespace may have thousands of budgets, and this rules most of them out without a copy.
+    let has_labels = selector.match_labels.iter().flatten().all(|(key, value)| pod.labels().get(key) == Some(value));
+    has_labels
+        && budget.metadata.namespace == pod.metadata.namespace
+        && Selector::try_from(selector.clone()).is_ok_and(|selector| selector.matches(pod.labels()))
 }
 
 impl DisruptionBudgets {

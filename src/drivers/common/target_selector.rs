@@ -13,13 +13,24 @@ use crate::{
     schema::text::SelectorText,
 };
 
+/// A target's name is `kind/namespace/name`, or `kind/name` for a cluster-scoped object.
+fn namespace_and_name(target: &TargetName) -> (Option<&str>, &str) {
+    let after_kind = target.as_str().split_once('/').map_or("", |(_, rest)| rest);
+    after_kind.split_once('/').map_or((None, after_kind), |(namespace, name)| (Some(namespace), name))
+}
+
 impl DriverSpec {
     pub fn selector(&self) -> Option<&SelectorText> {
         self.driver().target_ref()?.selector
     }
 
     /// The targets that the driver's selector matches. A cluster without the kind's API group has no targets.
-    pub async fn matching_targets(&self, reader: &mut Reader) -> Result<Vec<TargetName>, Wait> {
+    /// With `only`, no other object is read.
+    pub async fn matching_targets(
+        &self,
+        only: Option<&TargetName>,
+        reader: &mut Reader,
+    ) -> Result<Vec<TargetName>, Wait> {
         let driver = self.driver();
         let Some(target_ref) = driver.target_ref() else { return Ok(Vec::new()) };
         let Some(selector) = target_ref.selector else { return Ok(Vec::new()) };
@@ -38,9 +49,15 @@ impl DriverSpec {
             if let Err(error) = target_ref.check_scope(&target.kind, *is_namespaced) {
                 return Err(Wait::new(Reason::Invalid, error.to_string()));
             }
-            let filter = Filter::Labels(selector.to_string());
-            let objects =
-                reader.list_any(resource, target_ref.namespace(), filter).await.map_err(|error| error.wait())?;
+            let (namespace, filter) = match only.map(namespace_and_name) {
+                Some((namespace, name)) => (namespace.unwrap_or_default(), Filter::Name(name.to_owned())),
+                None => (target_ref.namespace(), Filter::Labels(selector.to_string())),
+            };
+            let mut objects = reader.list_any(resource, namespace, filter).await.map_err(|error| error.wait())?;
+            if only.is_some() {
+                let selector = selector.selector().map_err(|error| Wait::new(Reason::Invalid, error.to_string()))?;
+                objects.retain(|object| selector.matches(object.labels()));
+            }
             let mut matches = Vec::new();
             for object in objects.iter().filter(|object| object.metadata.deletion_timestamp.is_none()) {
                 let namespace = object.namespace().unwrap_or_default();
@@ -62,10 +79,7 @@ impl DriverSpec {
         if self.selector().is_none() {
             return Ok(self);
         }
-        // A target's name is `kind/namespace/name`, or `kind/name` for a cluster-scoped object.
-        let after_kind: Vec<_> = target.as_str().split('/').skip(1).collect();
-        let namespace = if after_kind.len() > 1 { after_kind.first() } else { None };
-        let name = after_kind.last();
+        let (namespace, name) = namespace_and_name(target);
         let mut settings = json!(self);
         json_patch::merge(
             &mut settings[<&str>::from(&self)],

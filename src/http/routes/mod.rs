@@ -34,6 +34,7 @@ pub fn register(config: &mut ServiceConfig) {
                 .error_handler(|error, _| json_error(StatusCode::NOT_FOUND, format!("no such route: {error}"))),
         )
         .service(api_route("/status", Method::GET, web::to(read::status)))
+        .service(api_route("/summary", Method::GET, web::to(read::summary)))
         .service(api_route("/history", Method::GET, web::to(read::history)))
         .service(api_route("/changes", Method::GET, web::to(read::changes)))
         .service(api_route("/report", Method::GET, web::to(report::report)))

@@ -14,7 +14,7 @@ use super::{events, inventory, plan, read, report, sign_in, steer};
     servers((url = "/api/v1")),
     security(("token" = []), ()),
     paths(
-        read::status, read::history, read::calendar, inventory::inventory, plan::plan, read::whoami, events::page, events::stream,
+        read::status, read::summary, read::history, read::calendar, inventory::inventory, plan::plan, read::whoami, events::page, events::stream,
         read::changes, report::report, sign_in::offer, sign_in::sign_out, sign_in::revoke,
         steer::rollout, steer::pause, steer::resume,
     )

@@ -11,11 +11,14 @@ use serde::Deserialize;
 
 use super::status_body;
 use crate::{
+    actors::supervisor::FleetSnapshot,
     api::{
         calendar::Calendar,
         changes::{ChangesQuery, ClusterChanges},
         history::{History, HistoryQuery},
         status::{Status, StatusOutline},
+        status_filter::StatusFilter,
+        summary::StatusSummary,
     },
     http::{
         auth::{Authenticated, CallerInfo, Viewer},
@@ -35,20 +38,8 @@ pub struct StatusQuery {
     await_forecast: bool,
 }
 
-/// Returns every cluster, rollout and upgrade, with the forecast.
-///
-/// An upgrade with an `incident` is unhealthy, although its phase stays `Upgraded` or `UpToDate` and its run may be
-/// `Completed`. An upgrade in the phase `RollingBack` with no `progress` has not started its rollback; `blockers` says
-/// why.
-#[utoipa::path(
-    get, path = "/status",
-    params(StatusQuery),
-    responses((status = OK, body = Status), (status = "default", body = ErrorBody))
-)]
-pub async fn status(request: HttpRequest, query: Query<StatusQuery>, viewer: Viewer) -> Result<HttpResponse, Error> {
-    let mut snapshot = viewer.snapshot().await?;
-    // A forecast from a fleet file that is not in force would be wrong.
-    let forecast = if snapshot.is_behind { None } else { viewer.forecaster.get(&snapshot, query.await_forecast).await };
+/// What the viewer may see of the snapshot.
+fn visible_outline(mut snapshot: FleetSnapshot, viewer: &Viewer) -> StatusOutline {
     let scope = viewer.scope_in(&snapshot.fleet);
     scope.narrow_state(&mut snapshot.state);
     let mut outline = StatusOutline::of(&snapshot.state);
@@ -56,6 +47,40 @@ pub async fn status(request: HttpRequest, query: Query<StatusQuery>, viewer: Vie
     let hidden = "it has an error, which only a caller with no scope may see";
     outline.status.fleet_error =
         snapshot.fleet_error.map(|error| if scope.is_restricted() { hidden.into() } else { error });
+    outline
+}
+
+/// Returns each rollout's run, with counts in place of the clusters and the upgrades.
+#[utoipa::path(
+    get,
+    path = "/summary",
+    responses((status = OK, body = StatusSummary), (status = "default", body = ErrorBody))
+)]
+pub async fn summary(viewer: Viewer) -> Result<Json<StatusSummary>, Error> {
+    Ok(Json(StatusSummary::of(visible_outline(viewer.snapshot().await?, &viewer))))
+}
+
+/// Returns every cluster, rollout and upgrade, or those that the filters select, with the forecast.
+///
+/// An upgrade with an `incident` is unhealthy, although its phase stays `Upgraded` or `UpToDate` and its run may be
+/// `Completed`. An upgrade in the phase `RollingBack` with no `progress` has not started its rollback; `blockers` says
+/// why.
+#[utoipa::path(
+    get, path = "/status",
+    params(StatusQuery, StatusFilter),
+    responses((status = OK, body = Status), (status = "default", body = ErrorBody))
+)]
+pub async fn status(
+    request: HttpRequest,
+    query: Query<StatusQuery>,
+    filter: Query<StatusFilter>,
+    viewer: Viewer,
+) -> Result<HttpResponse, Error> {
+    let snapshot = viewer.snapshot().await?;
+    // A forecast from a fleet file that is not in force would be wrong.
+    let forecast = if snapshot.is_behind { None } else { viewer.forecaster.get(&snapshot, query.await_forecast).await };
+    let mut outline = visible_outline(snapshot, &viewer);
+    filter.apply(&mut outline);
     let chunks = status_body::chunks(outline, forecast.unwrap_or_default()).map_err(unavailable)?;
     let mut response = HttpResponse::Ok();
     response.content_type(ContentType::json());

@@ -4,6 +4,7 @@
 //! drivers and checks are written once for a single probe and for following an upgrade.
 
 pub mod served;
+mod shared_lists;
 mod watch_cache;
 
 use std::{
@@ -24,6 +25,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
+pub use self::shared_lists::SharedLists;
 use self::watch_cache::{AnyWatchCache, WatchCache};
 use super::{
     client::Client,
@@ -67,6 +69,26 @@ pub fn if_served<T>(read: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     }
 }
 
+async fn read_kinds(client: &Client, api_version: &str) -> Result<ServedKinds, ApiError> {
+    let kube = client.kube();
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let list = async {
+        if group.is_empty() {
+            kube.list_core_api_resources(version).await
+        } else {
+            kube.list_api_group_resources(api_version).await
+        }
+    };
+    let path = format!("/{}/{api_version}", if group.is_empty() { "api" } else { "apis" });
+    let list = served::get(client, &format!("the kinds of {api_version}"), &path, list).await?;
+    let mut kinds = Vec::new();
+    for resource in list.into_iter().flat_map(|list| list.resources).filter(|resource| !resource.name.contains('/')) {
+        let kind = GroupVersionKind::gvk(group, version, &resource.kind);
+        kinds.push((ApiResource::from_gvk_with_plural(&kind, &resource.name), resource.namespaced));
+    }
+    Ok(kinds)
+}
+
 /// Which objects of a kind to list.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
@@ -76,6 +98,9 @@ pub enum Filter {
     /// The pods of one node.
     Node(String),
 }
+
+/// The kinds of a group and version, each with whether it is namespaced.
+type ServedKinds = Vec<(ApiResource, bool)>;
 
 type ListKey = (TypeId, String, Filter);
 
@@ -95,6 +120,8 @@ pub struct Reader {
     peers: Vec<Self>,
     /// An earlier probe's lists. Each moves to the watched lists when it is asked for, so that none is watched in vain.
     reusable: BTreeMap<ListKey, Box<dyn AnyWatchCache>>,
+    /// Set for a reader that is never watched, and takes what it can from these lists.
+    shared: Option<Arc<SharedLists>>,
     created_at: Instant,
 }
 
@@ -107,8 +134,13 @@ impl Reader {
             external: BTreeMap::new(),
             peers: Vec::new(),
             reusable: BTreeMap::new(),
+            shared: None,
             created_at: Instant::now(),
         }
+    }
+
+    pub fn with_shared_lists(client: Client, shared: Option<Arc<SharedLists>>) -> Self {
+        Self { shared, ..Self::new(client) }
     }
 
     /// A new reader that may reuse this reader's lists, until [`Self::drop_reusable_lists`].
@@ -157,7 +189,7 @@ impl Reader {
         let client = self.client.peer(endpoint).await?;
         let index = self.peers.iter().position(|peer| peer.client.endpoint() == endpoint).unwrap_or(self.peers.len());
         if index == self.peers.len() {
-            self.peers.push(Self::new(client.clone()));
+            self.peers.push(Self::with_shared_lists(client.clone(), self.shared.clone()));
         }
         self.peers[index].use_client(client);
         Ok(&mut self.peers[index])
@@ -205,8 +237,22 @@ impl Reader {
         Ok(found)
     }
 
+    /// The objects, if this reader has shared lists that can answer the read.
+    pub async fn list_shared<K: Object>(
+        &self,
+        namespace: &str,
+        filter: &Filter,
+    ) -> Result<Option<Vec<Arc<K>>>, ApiError> {
+        let Some(shared) = &self.shared else { return Ok(None) };
+        let api_in = |namespace: &str| api(self.client.kube(), namespace);
+        Box::pin(shared.list(&self.client, api_in, &K::plural(&()), namespace, filter)).await
+    }
+
     /// An empty namespace means all namespaces, or a cluster-scoped kind.
     pub async fn list<K: Object>(&mut self, namespace: &str, filter: Filter) -> Result<Vec<Arc<K>>, ApiError> {
+        if let Some(objects) = self.list_shared(namespace, &filter).await? {
+            return Ok(objects);
+        }
         self.list_cached(
             api(self.client.kube(), namespace),
             format!("{}{}", K::plural(&()), in_namespace(namespace)),
@@ -222,41 +268,26 @@ impl Reader {
         namespace: &str,
         filter: Filter,
     ) -> Result<Vec<Arc<DynamicObject>>, ApiError> {
-        let api = any_api(self.client.kube(), resource, namespace);
+        let api_in = |namespace: &str| any_api(self.client.kube(), resource, namespace);
+        if let Some(shared) = &self.shared
+            && let Some(objects) =
+                Box::pin(shared.list(&self.client, api_in, &resource.plural, namespace, &filter)).await?
+        {
+            return Ok(objects);
+        }
+        let api = api_in(namespace);
         self.list_cached(api, format!("{}{}", resource.plural, in_namespace(namespace)), filter).await
     }
 
     /// The kinds of a group and version, each with whether it is namespaced. Empty if the version is not served.
-    pub async fn discover(&mut self, api_version: &str) -> Result<Vec<(ApiResource, bool)>, ApiError> {
-        if let Some(known) =
-            self.fetched.get(api_version).and_then(|known| known.downcast_ref::<Vec<(ApiResource, bool)>>())
-        {
+    pub async fn discover(&mut self, api_version: &str) -> Result<ServedKinds, ApiError> {
+        if let Some(known) = self.fetched.get(api_version).and_then(|known| known.downcast_ref::<ServedKinds>()) {
             return Ok(known.clone());
         }
-        let kube = self.client.kube();
-        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-        let list = async {
-            if group.is_empty() {
-                kube.list_core_api_resources(version).await
-            } else {
-                kube.list_api_group_resources(api_version).await
-            }
+        let kinds = match &self.shared {
+            Some(shared) => Box::pin(shared.kinds(&self.client, api_version)).await?,
+            None => read_kinds(&self.client, api_version).await?,
         };
-        let path = format!("/{}/{api_version}", if group.is_empty() { "api" } else { "apis" });
-        let list = served::get(&self.client, &format!("the kinds of {api_version}"), &path, list).await?;
-        let resources =
-            list.into_iter().flat_map(|list| list.resources).filter(|resource| !resource.name.contains('/'));
-        let kinds: Vec<_> = resources
-            .map(|resource| {
-                (
-                    ApiResource::from_gvk_with_plural(
-                        &GroupVersionKind::gvk(group, version, &resource.kind),
-                        &resource.name,
-                    ),
-                    resource.namespaced,
-                )
-            })
-            .collect();
         self.fetched.insert(api_version.to_owned(), Box::new(kinds.clone()));
         Ok(kinds)
     }

@@ -31,6 +31,8 @@ const PAGE_SIZE: u32 = 100;
 const MAX_PAGES: u32 = 1000;
 /// For all objects of one list, as JSON and with the size of their type.
 const MAX_LIST_BYTES: usize = 80 << 20;
+/// A list that is read only if it is short is given up at this size, before another page can take it over the limit.
+const MAX_SHORT_LIST_BYTES: usize = 56 << 20;
 
 /// A watched list, whatever the type of its objects.
 pub trait AnyWatchCache: Any + Send {
@@ -89,6 +91,30 @@ impl<K: Watched> WatchCache<K> {
 
     /// Lists the objects. The watch starts when the cache is first polled for events.
     pub async fn open(client: &Client, api: Api<K>, description: String, filter: &Filter) -> Result<Self, ApiError> {
+        let operation = format!("list {description}");
+        let watch = Self::open_within(client, api, description, filter, MAX_PAGES, usize::MAX).await?;
+        let cause = || format!("the list has more than {} objects", MAX_PAGES * PAGE_SIZE);
+        watch.ok_or_else(|| ApiError::unavailable(&operation, cause()))
+    }
+
+    /// Lists all objects of the kind. `None` if they take more than `max_pages`, or too much memory.
+    pub async fn open_if_short(
+        client: &Client,
+        api: Api<K>,
+        description: String,
+        max_pages: u32,
+    ) -> Result<Option<Self>, ApiError> {
+        Self::open_within(client, api, description, &Filter::All, max_pages, MAX_SHORT_LIST_BYTES).await
+    }
+
+    async fn open_within(
+        client: &Client,
+        api: Api<K>,
+        description: String,
+        filter: &Filter,
+        max_pages: u32,
+        max_bytes: usize,
+    ) -> Result<Option<Self>, ApiError> {
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
         let config = match filter {
             Filter::All => config,
@@ -109,7 +135,7 @@ impl<K: Watched> WatchCache<K> {
             events: watcher(api, config).boxed(),
         };
         // Each page has a deadline of its own, or a large list could never be read from a slow server.
-        for _ in 0..MAX_PAGES {
+        for _ in 0..max_pages {
             let page = async {
                 for _ in 0..=PAGE_SIZE {
                     let next = match event(watch.events.next().await, &operation) {
@@ -123,10 +149,13 @@ impl<K: Watched> WatchCache<K> {
                 Ok(false)
             };
             if client.with_deadline(CALL_DEADLINE, "list", &operation, page).await? {
-                return Ok(watch);
+                return Ok(Some(watch));
+            }
+            if watch.incoming.bytes > max_bytes {
+                break;
             }
         }
-        Err(ApiError::unavailable(&operation, format!("the list has more than {} objects", MAX_PAGES * PAGE_SIZE)))
+        Ok(None)
     }
 
     /// Applies a watch event. Returns true if the objects may have changed.

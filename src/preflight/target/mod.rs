@@ -58,6 +58,13 @@ struct ObservedTarget {
     observation: Box<dyn Observation>,
 }
 
+impl ObservedTarget {
+    /// Whether nobody has begun to upgrade the target.
+    fn is_untouched(&self) -> bool {
+        self.status.position == VersionPosition::OtherVersion && self.observation.orphan_evidence().is_none()
+    }
+}
+
 /// What an observation says that an attempt would need from the API server.
 #[derive(Default)]
 struct AttemptNeeds {
@@ -102,16 +109,18 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         let checks = self.render_checks();
         self.read_missing_alerts(&checks).await;
         if let Ok(driver) = self.render_driver() {
+            self.result.fingerprint = short_hash(&json!([self.cluster.endpoint, driver]).to_string());
             let hooks = self.prepare_hooks(&driver).await;
             let spec = AttemptSpec { hooks, ..self.attempt_spec(driver, checks) };
             self.result.target_uid = self.target_uid(spec.identity.as_ref());
             // Where the target or its settings are invalid, the permissions that it would need are beside the point.
             let is_invalid = self.result.blockers.iter().any(|blocker| blocker.reason == Reason::Invalid);
-            if self.is_waiting_to_start() && !is_invalid {
+            if self.is_waiting_to_start() && !is_invalid && !self.result.is_status_only {
                 self.find_start_blockers(&spec, needs).await;
             }
-            self.result.fingerprint = short_hash(&json!([spec.endpoint, spec.driver]).to_string());
-            self.result.job = json!(spec);
+            if !self.result.is_status_only && !self.upgrade.is_on_final_version() {
+                self.result.job = json!(spec);
+            }
         }
         Some(self.result)
     }
@@ -194,15 +203,21 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         }
         let id = &self.upgrade.id;
         let client = self.prober.reader()?.client().clone();
+        if self.prober.request.needs_only_status(self.rollout, self.upgrade) {
+            let observed = self.observe_hop(driver).await;
+            self.result.is_status_only = observed.as_ref().ok().is_none_or(ObservedTarget::is_untouched);
+            if self.result.is_status_only {
+                return observed;
+            }
+            self.prober.reader = Ok(Reader::new(client.clone()));
+        }
         let lease = self.prober.report.leases.remove(id).unwrap_or_else(|| driver.driver().target().lease());
         let mut lease = lease.in_cluster(driver.cluster_of_target().zip(self.method.management_cluster(driver)?));
         // The probe before a start often follows another probe at once, so the Lease is not read again.
         // Acquiring the Lease fails if it is no longer vacant.
         if self.upgrade.is_ready() && lease.assume_vacant(&client) {
             let observed = self.observe_hop(driver).await?;
-            if observed.status.position == VersionPosition::OtherVersion
-                && observed.observation.orphan_evidence().is_none()
-            {
+            if observed.is_untouched() {
                 self.prober.report.leases.insert(id.clone(), lease);
                 return Ok(observed);
             }
@@ -305,7 +320,7 @@ impl<'a, 'request> TargetPreflight<'a, 'request> {
         let (Some(status), Ok(reader)) = (&self.result.status, &self.prober.reader) else {
             return LoadedHooks::default();
         };
-        if self.method.hooks.is_empty() || !may_start {
+        if self.method.hooks.is_empty() || !may_start || self.result.is_status_only {
             return LoadedHooks::default();
         }
         let loaded = hooks::load(&self.method.hooks, driver.driver().target().namespace, &self.cluster.labels).await;

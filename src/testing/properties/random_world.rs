@@ -149,6 +149,7 @@ fn random_rollout(rng: &mut Rng, name: &str, schedules: &[Arc<Schedule>]) -> Rol
     spec.start_within = (rng.u8(..5) == 0).then(|| minutes(rng, 5000));
     spec.policy.progress_deadline = Duration::from_mins(20);
     spec.policy.auto_rollback = rng.bool();
+    spec.max_concurrent_per_cluster = if spec.waves.len() == 1 { 3 } else { 1 };
     spec
 }
 

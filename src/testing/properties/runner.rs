@@ -150,7 +150,7 @@ impl<'a> WorldRunner<'a> {
     fn review(&mut self) {
         let wake = self.daemon.admission.review(self.now).wake;
         self.checker.reviewed(&self.world, self.daemon.admission.state(), self.now, self.fault_counts);
-        for cluster in wake.to_reconcile.iter().chain(&wake.to_refresh) {
+        for cluster in wake.with_work().into_iter().chain(&wake.to_refresh) {
             self.request_probe(cluster, self.now);
         }
     }
@@ -263,7 +263,7 @@ impl<'a> WorldRunner<'a> {
         if let Some((defect, before)) = self.defect.zip(before_probe) {
             defect.after_probe(&mut self.daemon, &self.world.spec, &before, now);
         }
-        if let Some(upgrade) = probe.started.take() {
+        for upgrade in std::mem::take(&mut probe.started) {
             self.begin(&upgrade);
         }
         if let Some(at) = self.next_probe(name, &probe) {

@@ -7,6 +7,7 @@ use crate::support::{
     WAIT_TIMEOUT, assert_contains_all,
     member::{Backend, Member},
     test_env::{Daemon, TestEnv, rollout},
+    wait_until,
 };
 
 async fn get(daemon: &Daemon<'_>, route: &str) -> Value {
@@ -147,4 +148,34 @@ async fn tls_is_served_from_the_settings_and_renewed_without_a_restart() {
     let address = daemon.address.clone();
     daemon.kill().await;
     assert_eq!(env.run(&["health", "--listen", &address]).await.code, 1);
+}
+
+#[tokio::test]
+async fn the_status_is_filtered_paged_and_summed_up_by_the_daemon() {
+    let mut members = Vec::new();
+    for name in ["prod-2", "dev-1", "prod-1", "prod-3"] {
+        members.push(Member::running(Backend::Simulated, name, if name == "prod-3" { "1.1.0" } else { "1.0.0" }).await);
+    }
+    let env = TestEnv::new(&members.iter().collect::<Vec<_>>(), rollout("1.1.0", json!({"paused": true})));
+    let daemon = env.start_daemon(&[]).await;
+    let counts = async || get(&daemon, "summary").await["rollouts"][0]["upgrades"].take();
+    wait_until(counts, |counts| *counts == json!({"Pending": 3, "UpToDate": 1})).await;
+    assert_contains_all(env.run_ok("status --summary").await, &["3 Pending, 1 UpToDate", "4 clusters, 4 reachable"]);
+
+    for (query, expected, next) in [
+        ("", "dev-1 prod-1 prod-2 prod-3", Value::Null),
+        ("selector=env%3Dprod&limit=2", "prod-1 prod-2", json!("prod-2")),
+        ("selector=env%3Dprod&limit=2&after=prod-2", "prod-3", Value::Null),
+        ("phase=pending,Failed&rollout=cart&limit=3", "dev-1 prod-1 prod-2", Value::Null),
+        ("cluster=prod-1", "prod-1", Value::Null),
+        ("rollout=other", "", Value::Null),
+    ] {
+        let status = get(&daemon, &format!("status?{query}")).await;
+        let names = |list: &Value, key: &str| items(list).map(|item| text(&item[key])).collect::<Vec<_>>().join(" ");
+        let shown = [names(&status["clusters"], "name"), names(&status["rollouts"][0]["upgrades"], "cluster")];
+        assert_eq!((shown, &status["next"]), ([expected; 2].map(String::from), &next), "{query}");
+    }
+    for query in ["limit=0", "phase=Faild", "selector=a%20b"] {
+        assert_eq!(daemon.request(&format!("/api/v1/status?{query}")).send().await.unwrap().status(), 400, "{query}");
+    }
 }

@@ -3,6 +3,7 @@
 mod cluster_order;
 mod completion;
 mod concurrency;
+mod many_targets;
 mod quarter;
 mod readme;
 mod schedule;

@@ -118,6 +118,20 @@ async fn a_fix_goes_onto_a_cluster_that_the_failed_version_broke_unready_pods_fi
 }
 
 #[tokio::test]
+async fn a_retry_right_after_an_edit_applies_to_the_edited_version() {
+    let member = crashing_member(Backend::Simulated, "one").await;
+    let env = TestEnv::new(&[&member], rollout("1.1.0", json!({"rollback": "auto"})));
+    env.run_once(1).await;
+    member.inject(|faults| faults.crashing.clear());
+    env.patch_rollout(json!({"version": "1.0.0"}));
+    let daemon = env.start_daemon(&[]).await;
+    daemon.wait_for_run("Completed").await;
+    env.patch_rollout(json!({"version": "1.1.0"}));
+    env.run_ok("retry cart --all-clusters").await;
+    assert_eq!(daemon.wait_for_upgrade("one", "Upgraded").await["to"], "1.1.0");
+}
+
+#[tokio::test]
 async fn a_whole_run_rolls_back_through_its_waves_in_reverse() {
     let members = [
         Member::running(Backend::RealA, "canary", "1.0.0").await,

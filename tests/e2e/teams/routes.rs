@@ -7,7 +7,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{Credential, SharedFleet, token};
-use crate::support::{assert_contains_all, wait_until};
+use crate::support::{assert_contains_all, test_env::rollout, wait_until};
 
 /// Who may use a route.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ enum Rule {
 }
 
 /// Each path as the table of routes has it, a request for it, and its rule.
-const RULES: [(&str, &str, Rule); 24] = [
+const RULES: [(&str, &str, Rule); 25] = [
     ("/", "GET /", Rule::Anyone),
     ("/assets/{name}", "GET /assets/main.js", Rule::Anyone),
     ("/metrics", "GET /metrics", Rule::Anyone),
@@ -35,6 +35,7 @@ const RULES: [(&str, &str, Rule); 24] = [
     ("/openapi.json", "GET /api/v1/openapi.json", Rule::Anyone),
     ("/sign-in", "GET /api/v1/sign-in", Rule::Anyone),
     ("/status", "GET /api/v1/status", Rule::Read),
+    ("/summary", "GET /api/v1/summary", Rule::Read),
     ("/history", "GET /api/v1/history", Rule::Read),
     ("/changes", "GET /api/v1/changes?cluster=bankone", Rule::Read),
     ("/report", "GET /api/v1/report?since=2020-01-01", Rule::Read),
@@ -138,6 +139,20 @@ async fn a_refusal_says_what_is_missing_and_is_recorded() {
     let read = async || fleet.call(&token("admin"), Method::GET, "/api/v1/events?kind=Refused", &Value::Null).await.1;
     wait_until(read, |events| events.matches("Refused").count() == 5).await;
     fleet.members[1].assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_grant_for_some_clusters_approves_a_wave_only_if_it_covers_all_of_them() {
+    let fleet = SharedFleet::new(json!(true)).await;
+    let waves =
+        json!([{"name": "first", "selector": "name=shopone", "approval": true}, {"name": "prod", "approval": true}]);
+    fleet.env.write_fleet(&[rollout("1.1.0", json!({"name": "shop-cart", "waves": waves}))]);
+    let _daemon = fleet.start().await;
+    for (wave, expected) in [("prod", 403), ("first", 200)] {
+        let path = "/api/v1/rollouts/shop-cart/approve";
+        let (status, body) = fleet.call(&token("site"), Method::POST, path, &json!({"wave": wave})).await;
+        assert_eq!(status, expected, "{wave}: {body}");
+    }
 }
 
 #[tokio::test]

@@ -161,7 +161,7 @@ impl FollowedFleet {
             status.unhealthy = is_broken.then(|| Wait::new(Reason::Unhealthy, "its pods crash"));
             Some(PreflightResult { status: Some(status), ..PreflightResult::default() })
         };
-        let Some(upgrade) = self.daemon.probe(&cluster.into(), self.now, preflight).started else { return };
+        let Some(upgrade) = self.daemon.probe(&cluster.into(), self.now, preflight).started.pop() else { return };
         let attempt = upgrade.in_flight().unwrap();
         if attempt.stage == AttemptStage::Forward {
             let to = attempt.to.to_string();

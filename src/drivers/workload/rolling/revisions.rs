@@ -16,7 +16,7 @@ use crate::{
     drivers::common::workload_pods::{self, REVISION_LABEL, TEMPLATE_HASH_LABEL},
     k8s::{
         error::{ApiError, ErrorKind},
-        read::Reader,
+        read::{Filter, Reader},
     },
 };
 
@@ -33,6 +33,21 @@ struct RevisionCache(BTreeMap<Option<String>, Revisions>);
 
 fn revision_hash(labels: &BTreeMap<String, String>) -> Option<&String> {
     labels.get(TEMPLATE_HASH_LABEL).or(labels.get(REVISION_LABEL))
+}
+
+/// The list is not watched, because a watch would only cost a request.
+async fn list_replica_sets(
+    namespace: &str,
+    selector: &Selector,
+    reader: &mut Reader,
+) -> Result<Vec<Arc<ReplicaSet>>, ApiError> {
+    if let Some(shared) = reader.list_shared(namespace, &Filter::Labels(selector.to_string())).await? {
+        return Ok(shared);
+    }
+    let api = Api::<ReplicaSet>::namespaced(reader.client().kube(), namespace);
+    let list =
+        reader.client().call("list", "replicasets", api.list(&ListParams::default().labels_from(selector))).await?;
+    Ok(list.items.into_iter().map(Arc::new).collect())
 }
 
 impl Revisions {
@@ -54,18 +69,18 @@ impl Revisions {
             return Ok(cached);
         }
         let mut templates: BTreeMap<_, _> = hashes().map(|hash| (hash.clone(), None)).collect();
-        let api = Api::<ReplicaSet>::namespaced(reader.client().kube(), &workload.namespace().unwrap_or_default());
-        let query = ListParams::default().labels_from(&Selector::try_from(state.selector.clone()).unwrap_or_default());
-        let replica_sets = match reader.client().call("list", "replicasets", api.list(&query)).await {
-            Ok(list) => list.items,
+        let selector = Selector::try_from(state.selector.clone()).unwrap_or_default();
+        let replica_sets = match list_replica_sets(&workload.namespace().unwrap_or_default(), &selector, reader).await {
+            Ok(list) => list,
             Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::NotFound) => Vec::new(),
             Err(error) => return Err(error),
         };
         for replica_set in replica_sets {
-            if workload_pods::is_owned_by(&replica_set, workload.meta())
+            if workload_pods::is_owned_by(replica_set.as_ref(), workload.meta())
                 && let Some(template) = revision_hash(replica_set.labels()).and_then(|hash| templates.get_mut(hash))
             {
-                *template = replica_set.spec.and_then(|spec| spec.template?.spec).map(Arc::new);
+                *template =
+                    replica_set.spec.as_ref().and_then(|spec| spec.template.as_ref()?.spec.clone()).map(Arc::new);
             }
         }
         let revisions = Self { templates };

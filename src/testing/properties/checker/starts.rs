@@ -101,8 +101,11 @@ pub fn check_slots(world: &World, state: &State, upgrade: &Upgrade) {
     let id = &upgrade.id;
     let operation = if upgrade.rollback().is_some() { "rollback" } else { "upgrade" };
     let moving: Vec<_> = state.upgrades.values().filter(|other| is_moving(other)).collect();
-    let in_cluster = moving.iter().filter(|other| other.id.cluster == id.cluster).count();
-    assert_eq!(in_cluster, 1, "{id:?} is not alone in its cluster");
+    let in_cluster: Vec<_> = moving.iter().filter(|other| other.id.cluster == id.cluster).collect();
+    for other in &in_cluster {
+        let allowed = world.rollout(&other.id.rollout).max_concurrent_per_cluster;
+        assert!(in_cluster.len() <= allowed, "{id:?}: the {operation} has no slot in its cluster");
+    }
 
     let region_of = |upgrade: &Upgrade| world.clusters[&upgrade.id.cluster].region;
     for limit in world.spec.limits.iter().filter(|limit| limit.scope.covers(upgrade.stream())) {
