@@ -33,7 +33,8 @@ async fn a_canary_whose_pods_crash_and_are_ready_in_between_fails_its_soak() {
     let daemon = env.start_daemon(&[]).await;
     daemon.wait_for_run("Progressing Soaking").await;
     canary.inject(|faults| {
-        faults.crash_every_ms.insert("1.1.0".into(), 4000);
+        // A busy machine needs this long to show all pods healthy in between, which makes the incidents separate.
+        faults.crash_every_ms.insert("1.1.0".into(), 12_000);
     });
     assert_contains_all(
         &daemon.wait_for_upgrade("canary", "Failed SoakFailed").await["message"],

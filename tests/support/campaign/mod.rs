@@ -29,7 +29,7 @@ use self::{
     fault_injector::FaultInjector,
     invariants::InvariantChecker,
     runner::ScenarioRunner,
-    scenario::{ACTORS, CLUSTERS, Fault, NEW, OLD, Scenario},
+    scenario::{ACTORS, CLUSTERS, Fault, Guard, NEW, OLD, Scenario},
 };
 use super::{
     WAIT_TIMEOUT,
@@ -106,7 +106,8 @@ async fn start_member(backend: Backend, scenario: &Scenario, name: &str) -> Memb
         member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 1)).await;
     }
     member.inject(|faults| {
-        faults.pod_start_ms = 300;
+        // Pods are only down at once if the first is still starting when a busy daemon evicts the second.
+        faults.pod_start_ms = if scenario.disabled_guard == Some(Guard::OnePodAtATime) { 3000 } else { 300 };
         faults.pod_stop_ms = 50;
         if scenario.crashing_cluster == Some(name) {
             faults.crashing.insert(NEW.into());
