@@ -146,6 +146,8 @@ async fn the_charts_script_keeps_the_fleet_file_in_step_and_each_edit_and_run_ha
     wait_until(async || daemon.status().await["rollouts"][0].take(), |run| run["commit"] == second && run["run"] == 2)
         .await;
     assert_contains_all(env.run_ok("history").await, &[&format!("from 1.0.0 to 1.1.0 (commit {:.10})", second)]);
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(env.run_json(&["report", "--since", "1h"], 0).await["attempts"][0]["grounds"]["commit"], second);
 
     // A file that differs from its commit has none.
     env.write("git/current/fleet/fleet.yaml", env.read("fleet.yaml").replace("1.1.0", "1.2.0"));

@@ -91,5 +91,7 @@ async fn a_call_to_a_removed_api_blocks_the_hop_until_it_is_waived() {
     env.patch_rollout(json!({"waive": [{"finding": "removedApis", "only": [api], "reason": "the caller is retired"}]}));
     assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "Upgraded");
     assert_contains_all(env.events("Warning").await.concat(), &["the caller is retired", api]);
+    let report = env.run_json(&["report", "--since", "1h"], 0).await;
+    assert_contains_all(&report["attempts"][0]["grounds"]["waivers"][0], &["the caller is retired", api]);
     assert_eq!(control_plane.admin_client().apiserver_version().await.unwrap().git_version, "v1.32.2");
 }
