@@ -130,6 +130,7 @@ impl CheckPeriod {
         let usable = self.usable_result(state, context);
         if usable.is_none() {
             result.awaited_check.get_or_insert_with(|| running_wait(spec));
+            result.lacks_check_result |= state.result_since(self.since).is_none();
         }
         // An old failure holds a start until a newer result arrives, but says nothing about an upgraded target's health
         // now.

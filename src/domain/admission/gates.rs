@@ -50,6 +50,8 @@ pub struct GateStatus {
     pub is_awaited_in_cluster: bool,
     /// The version that fleetup last gave the target is blocked, or has halted an earlier run.
     pub has_bad_version: bool,
+    /// Other clusters read the same value in Git.
+    pub shares_value: bool,
     /// What admission knows of the grounds for a start.
     pub grounds: StartGrounds,
 }
@@ -106,6 +108,7 @@ impl AdmissionState {
             earlier_in_cluster: index.order.earlier.clone(),
             is_awaited_in_cluster: upgrade.is_some_and(|upgrade| self.is_awaited_in_cluster(upgrade)),
             has_bad_version: self.is_set_to_bad_version(index, &id),
+            shares_value: index.spec.value_group(&id.cluster).is_some(),
             grounds: self.start_grounds(run, wave),
         }
     }
@@ -211,14 +214,15 @@ impl AdmissionState {
         if upgrade.from.is_none() || upgrade.is_waiting_at_hop() {
             return None;
         }
-        let wave = &index.waves[index.wave_of(*index.positions.get(id)?)];
-        wave.hop_gate(upgrade.path.hop_index(&index.spec.via)).cloned()
+        let position = *index.positions.get(id)?;
+        let wave = &index.waves[index.wave_of(position)];
+        wave.hop_gate(upgrade.path.hop_index(&index.spec.via), index.members[position].variant).cloned()
     }
 
     /// A commit would also upgrade the other clusters that read the same value, so each of them has to be ready.
     fn shared_value_gate(&self, index: &RunIndex, upgrade: &Upgrade) -> Option<Wait> {
         let UpgradeId { rollout, cluster, .. } = &upgrade.id;
-        let group = index.spec.value_groups.iter().find(|group| group.contains(cluster))?;
+        let group = index.spec.value_group(cluster)?;
         let mut others =
             group.iter().filter(|other| *other != cluster).flat_map(|other| self.state.upgrades_in(rollout, other));
         others.find_map(|other| if other.run == upgrade.run { wait_for_other_reader(other) } else { None })
@@ -244,6 +248,8 @@ fn wait_for_other_reader(other: &Upgrade) -> Option<Wait> {
         return None;
     } else if other.waits_for(Reason::WaitingForRollout) {
         (Reason::WaitingForWave, "waits for an earlier rollout".to_owned())
+    } else if other.waits_for(Reason::CheckRunning) {
+        (Reason::WaitingForSlot, "has a check that is still running".to_owned())
     } else if other.is_ready() {
         return None;
     } else {

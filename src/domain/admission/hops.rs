@@ -71,12 +71,6 @@ impl RunIndex {
         }
     }
 
-    pub(super) fn untried_hop_wait(&self, state: &WaveState, version: &Version) -> Wait {
-        let approve = format!("`fleetup approve {} --wave {} --without-canary`", self.spec.name, state.name);
-        let message = format!("no earlier wave has soaked at the hop {version}; to enter the hop anyway: {approve}");
-        Wait::new(Reason::NoCanary, message)
-    }
-
     /// Sets the gate of each hop of the wave. Returns the first untried hop that a member waits for.
     pub(super) fn update_hop_gates(
         &mut self,
@@ -126,7 +120,7 @@ impl RunIndex {
             return Some(Wait::new(Reason::WaitingForWave, message));
         }
         let version = via.get(hop)?;
-        if may_enter_hop(wave, states, version) { None } else { Some(self.untried_hop_wait(state, version)) }
+        if may_enter_hop(wave, states, version) { None } else { Some(self.untried_wait(state, version)) }
     }
 }
 

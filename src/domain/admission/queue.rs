@@ -32,7 +32,9 @@ pub struct QueueKey {
     operation: Operation,
     /// An index into [`RolloutSpec::schedules`].
     schedule: usize,
-    hop: usize,
+    pub hop: usize,
+    /// An index into [`RolloutSpec::variants`].
+    pub variant: usize,
     stream: Stream,
     /// The limits that the members have to wait for.
     limits: Vec<SlotPool>,
@@ -61,14 +63,18 @@ impl QueueKey {
             operation: upgrade.operation(),
             schedule: index.members[position].schedule,
             hop: upgrade.path.hop_index(&index.spec.via),
+            variant: index.members[position].variant,
             stream: upgrade.stream(),
             limits,
         }
     }
+
+    pub fn is_upgrade(&self) -> bool {
+        self.operation == Operation::Upgrade
+    }
 }
 
 impl StartQueue {
-    #[cfg(test)]
     pub(super) fn is_empty(&self) -> bool {
         self.members.is_empty()
     }
@@ -111,11 +117,10 @@ impl RunIndex {
     fn open_queues(&mut self, wave: usize, now: Timestamp) -> Vec<QueueKey> {
         let wave = &mut self.waves[wave];
         let mut open = Vec::new();
-        for (key, queue) in wave.queues.iter_mut().filter(|(_, queue)| !queue.members.is_empty()) {
+        let mut queues = std::mem::take(&mut wave.queues);
+        for (key, queue) in queues.iter_mut().filter(|(_, queue)| !queue.is_empty()) {
             let has_gate = match key.operation {
-                Operation::Upgrade => {
-                    !wave.gates.is_empty() || wave.hop_gates.get(key.hop).is_some_and(Option::is_some)
-                }
+                Operation::Upgrade => !wave.gates.is_empty() || wave.hop_gate(key.hop, key.variant).is_some(),
                 Operation::ManualRollback => wave.rollback_gate.is_some(),
                 Operation::UrgentRollback => false,
             };
@@ -125,6 +130,7 @@ impl RunIndex {
                 open.push(key.clone());
             }
         }
+        wave.queues = queues;
         open
     }
 }

@@ -111,6 +111,8 @@ pub struct WaveIndex {
     pub gates: Vec<Wait>,
     /// The gate of each hop of `via`, and then the gate of the final version.
     pub hop_gates: Vec<Option<Wait>>,
+    /// The gate of the final version of each of [`RolloutSpec::variants`].
+    pub version_gates: Vec<Option<Wait>>,
     /// The gate that blocks the start of every manual rollback in the wave.
     pub rollback_gate: Option<Wait>,
 }
@@ -265,8 +267,14 @@ impl WaveIndex {
         self.hops.get_mut(self.current_hop).map_or(&mut self.final_clocks, |members| &mut members.clocks)
     }
 
-    pub fn hop_gate(&self, hop: usize) -> Option<&Wait> {
-        self.hop_gates.get(hop)?.as_ref()
+    /// The gate of an upgrade to this hop, for the members of this variant.
+    pub fn hop_gate(&self, hop: usize, variant: usize) -> Option<&Wait> {
+        self.hop_gates.get(hop)?.as_ref().or_else(|| self.version_gate(hop, variant))
+    }
+
+    pub fn version_gate(&self, hop: usize, variant: usize) -> Option<&Wait> {
+        let is_final = hop == self.hops.len();
+        self.version_gates.get(variant)?.as_ref().filter(|_| is_final)
     }
 
     /// Whether some member has yet to be upgraded.

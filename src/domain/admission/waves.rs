@@ -61,14 +61,18 @@ impl RunIndex {
         let mut earlier_work = context.earlier_rollout;
         for wave in 0..run.waves.len() {
             let wave_gate = earlier_work.clone().or_else(|| self.approval_gate(wave, &run.waves[wave]));
-            self.advance_wave(wave, &mut run.waves[wave], wave_gate.as_ref(), stop.as_ref(), context.is_awaited, now);
-            let untried_hop = self.update_hop_gates(wave, &run.waves, wake);
             let state = &mut run.waves[wave];
-            state.hops.untried = if wave_gate.is_none() { untried_hop } else { None };
+            let had_passed = state.passed;
+            self.advance_wave(wave, state, wave_gate.as_ref(), stop.as_ref(), context.is_awaited, now);
+            self.record_tried_versions(wave, state, state.passed && !had_passed);
+            let untried_hop = self.update_hop_gates(wave, &run.waves, wake);
+            let untried_version = self.update_version_gates(wave, &run.waves, wake);
+            let state = &mut run.waves[wave];
+            state.hops.untried = if wave_gate.is_none() { untried_hop.or(untried_version) } else { None };
             if let Some(version) = &state.hops.untried
                 && state.phase != WavePhase::Halted
             {
-                let wait = self.untried_hop_wait(state, version);
+                let wait = self.untried_wait(state, version);
                 state.set_phase(WavePhase::WaitingForApproval, Some(wait));
             }
 

@@ -47,6 +47,8 @@ pub struct PreflightResult {
     pub progressing: Vec<Wait>,
     /// Set while a check is running and has no result that is recent enough to start an upgrade or to judge health.
     pub awaited_check: Option<Wait>,
+    /// A check has no result at all yet, not even an old one.
+    pub lacks_check_result: bool,
     /// A routine probe found the upgraded target unchanged, so `status` is `None` and only the check results are new.
     pub is_unchanged: bool,
     /// The probe has left out what only a start needs, such as the Lease and the permissions, so no attempt may begin.

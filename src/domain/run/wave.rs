@@ -49,11 +49,11 @@ pub struct WaveState {
 pub struct WaveHops {
     /// The hop that the wave is at, or on its way to.
     pub current: Option<Version>,
-    /// The hops that the wave has soaked at.
+    /// The hops that the wave has soaked at. With overrides, also the versions that the wave has passed with.
     pub passed: Vec<Version>,
-    /// The untried hops that `approve --without-canary` has let the wave enter.
+    /// The untried hops and versions that `approve --without-canary` has let the wave enter.
     pub approved_without_canary: Vec<Version>,
-    /// A hop that the wave waits to enter, and that no earlier wave has tried.
+    /// A hop or an override's version that the wave waits for, and that no earlier wave has tried.
     pub untried: Option<Version>,
     /// When the wave last left a hop that fleetup had upgraded it to.
     pub left_at: Option<Timestamp>,

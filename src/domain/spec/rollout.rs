@@ -83,6 +83,11 @@ impl RolloutSpec {
         self.blocked.iter().any(|range| range.contains(version))
     }
 
+    /// The clusters that read the same value in Git as this cluster, which is among them.
+    pub fn value_group(&self, cluster: &ClusterName) -> Option<&BTreeSet<ClusterName>> {
+        self.value_groups.iter().find(|group| group.contains(cluster))
+    }
+
     /// Whether the rollout has had no version at all so far.
     pub fn awaits_first_version(&self) -> bool {
         self.version.is_unchosen() && self.follows.iter().all(|follow| follow.in_force.is_none())

@@ -200,7 +200,7 @@ impl Command {
         }
         if let Some(hop) = wave.hops.untried.take() {
             let message =
-                format!("Wave {} of {name} may enter the hop {hop}, which no earlier wave has tried.", wave.name);
+                format!("Wave {} of {name} may upgrade to {hop}, which no earlier wave has tried.", wave.name);
             wave.hops.approved_without_canary.push(hop);
             return Ok(message);
         }

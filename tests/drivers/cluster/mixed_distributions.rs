@@ -77,6 +77,54 @@ async fn a_new_label_or_a_new_version_in_an_override_upgrades_a_cluster() {
     assert_eq!(env.read("launches"), "v1.33.5\nv1.34.3\n");
 }
 
+/// The wave `canary` has the cluster `dev`, and the wave `prod` has `eu` and `us`. `name` gets 1.2.0, the others 1.1.0.
+async fn fleet_with_override_for(name: &str) -> (TestEnv, [Member; 3]) {
+    let running = |name| Member::running(Backend::Simulated, name, "1.0.0");
+    let members = [running("dev").await, running("eu").await, running("us").await];
+    let keys = json!({
+        "overrides": [{"selector": format!("name={name}"), "version": "1.2.0"}],
+        "waves": [{"name": "canary", "selector": "name=dev"}, {"name": "prod"}],
+    });
+    (TestEnv::new(&members.each_ref(), rollout("1.1.0", keys)), members)
+}
+
+#[tokio::test]
+async fn an_overrides_version_that_no_canary_ran_holds_only_its_clusters_until_it_is_approved() {
+    let (env, [_dev, eu, us]) = fleet_with_override_for("eu").await;
+    let daemon = env.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("us", "Upgraded").await;
+    let held = daemon.wait_for_upgrade("eu", "Pending NoCanary").await;
+    assert_contains_all(&held["message"], &["no earlier wave has soaked on 1.2.0", "--wave prod --without-canary"]);
+    eu.assert_untouched().await;
+
+    env.run_ok("approve cart --wave prod --without-canary").await;
+    daemon.wait_for_run("Completed").await;
+    assert_eq!([&eu.versions().await[0], &us.versions().await[0]], ["1.2.0", "1.1.0"]);
+}
+
+#[tokio::test]
+async fn a_canary_on_an_overrides_version_is_no_canary_for_the_rollouts_own_version() {
+    let (env, [_dev, eu, _us]) = fleet_with_override_for("dev").await;
+    let daemon = env.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("eu", "Pending NoCanary").await;
+    eu.assert_untouched().await;
+
+    // Clusters that are on their version need no canary.
+    env.patch_rollout(json!({"version": "1.0.0"}));
+    daemon.wait_for_run("Completed").await;
+}
+
+#[tokio::test]
+async fn a_version_stays_tried_after_its_canary_has_left_the_fleet() {
+    let (env, _members) = fleet_with_override_for("dev").await;
+    let waves = json!([{"name": "canary", "selector": "name in (dev, eu)"}, {"name": "prod", "approval": true}]);
+    env.patch_rollout(json!({"waves": waves}));
+    env.run_once(3).await;
+    env.edit_fleet(|fleet| fleet["clusters"].as_array_mut().unwrap().retain(|cluster| cluster["name"] != "eu"));
+    env.run_ok("approve cart --wave prod").await;
+    env.start_daemon(&[]).await.wait_for_upgrade("us", "Upgraded").await;
+}
+
 #[tokio::test]
 async fn invalid_overrides_and_waivers_are_reported() {
     let member = Member::empty(Backend::Simulated, "one").await;

@@ -213,6 +213,22 @@ async fn a_shared_value_is_not_committed_while_one_of_its_clusters_is_unhealthy(
 }
 
 #[tokio::test]
+async fn a_shared_value_is_not_committed_while_the_check_of_one_of_its_clusters_is_running() {
+    let clusters = ["one", "two"].map(|name| (name, Backend::Simulated));
+    let script = "test {{ cluster.name }} = one || until test -e answer; do sleep 0.1; done";
+    let check = json!({"command": {"run": ["sh", "-c", script], "timeout": "3m"}});
+    let (driver, extra) = (json!({"file": file_of("one")}), json!({"maxConcurrent": 2, "checks": [check]}));
+    let fleet = GitFleet::new(Repository::create(), &clusters, Controller::Other, driver, extra).await;
+    let daemon = fleet.env.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_for_message(&daemon, "one", "two reads the same value in Git, and has a check that is still running").await;
+    assert_eq!(fleet.repository.own_commits(), [""; 0]);
+
+    fleet.env.write("answer", "");
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(fleet.repository.own_commits().len(), 1);
+}
+
+#[tokio::test]
 async fn no_commit_is_made_so_close_to_a_freeze_that_it_could_be_applied_in_it() {
     let fleet = GitFleet::simulated(json!({}), json!({})).await;
     let from = format!("{:.0}", jiff::Timestamp::now() + jiff::SignedDuration::from_mins(4));

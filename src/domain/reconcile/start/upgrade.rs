@@ -95,7 +95,9 @@ pub(super) fn decide_upgrade(
     // The upgrade is due if it lacks nothing but a slot.
     let is_due = timing.blocker().is_none() && admission.gates.iter().all(|gate| gate.reason.is_queued());
     let may_start = is_due && admission.gates.is_empty();
-    if blockers.is_empty() && may_start && !adopted && !repair {
+    // Another cluster's commit could move this target, so the target must not look ready before its checks have run.
+    let is_unchecked_reader = preflight.lacks_check_result && admission.shares_value;
+    if blockers.is_empty() && (may_start || is_unchecked_reader) && !adopted && !repair {
         blockers.extend(preflight.awaited_check.clone());
     }
     // `before` hooks may disturb the cluster, so they wait for the gates even if the target is only verified.

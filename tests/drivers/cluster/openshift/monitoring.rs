@@ -67,7 +67,8 @@ async fn the_counted_alerts_are_configurable_and_a_stored_result_never_changes()
     let openshift = OpenShiftEnv::on("4.19.1").await;
     let prometheus = prometheus().await;
     let router = openshift.route("thanos-querier", &prometheus.url).await;
-    let check = json!({"alerts": {"severities": ["none", "critical"], "only": ["Watchdog"], "when": ["soak"]}});
+    // An OpenShift upgrade has no moment `during`, so the alert is recorded, and neither holds it nor starts an incident.
+    let check = json!({"alerts": {"severities": ["none", "critical"], "only": ["Watchdog"], "when": ["during"]}});
     openshift.env.write_fleet(&[rollout_to("4.19.5", json!({}), json!({"checks": [check]}))]);
     assert_eq!(upgrade(&openshift.env.run_once(0).await, "one")["alerts"], json!(["Watchdog"]));
     router.outage.send_replace(Some((200, r#"{"status": "success", "data": {"resultType": "vector", "result": []}}"#)));
