@@ -33,14 +33,16 @@ pub const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Polls `observe` until `is_done` accepts the value, and returns that value.
 pub async fn wait_until<T: Debug>(observe: impl AsyncFn() -> T, is_done: impl Fn(&T) -> bool) -> T {
-    let deadline = Instant::now() + WAIT_TIMEOUT;
+    let began = Instant::now();
     loop {
         let value = observe().await;
         if is_done(&value) {
             return value;
         }
-        assert!(Instant::now() < deadline, "timed out; the last value was: {value:#?}");
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        assert!(began.elapsed() < WAIT_TIMEOUT, "timed out; the last value was: {value:#?}");
+        // Polling takes CPU time from the servers, so a long wait polls less often.
+        let pause = (began.elapsed() / 8).clamp(Duration::from_millis(50), Duration::from_millis(400));
+        tokio::time::sleep(pause).await;
     }
 }
 
