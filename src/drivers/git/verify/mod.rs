@@ -109,7 +109,7 @@ pub struct Delivery {
     pub attempted: Vec<CommitId>,
     /// The object has one source, so a commit that the repository lacks shows a mistake in the settings.
     pub has_single_source: bool,
-    /// The directories of the repository that the object applies. An empty text is the whole repository.
+    /// The folders of the repository that the object applies. An empty text is the whole repository.
     pub source_paths: Vec<String>,
     /// The field's value in the object itself, if the file in Git is that object's manifest.
     pub live_value: Option<String>,
@@ -127,10 +127,10 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Whether the file is in a directory that the object applies.
+    /// Whether the file is in a folder that the object applies.
     pub fn has_in_source(&self, file: &str) -> bool {
-        let contains = |directory: &String| {
-            let names = Path::new(directory).components().filter(|part| matches!(part, Component::Normal(_)));
+        let contains = |folder: &String| {
+            let names = Path::new(folder).components().filter(|part| matches!(part, Component::Normal(_)));
             Path::new(file).starts_with(names.collect::<PathBuf>())
         };
         self.source_paths.iter().any(contains)
