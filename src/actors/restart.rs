@@ -86,32 +86,37 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
         build: impl AsyncFn(Addr<A>) -> Result<A, StoreError> + 'static,
     ) -> Self {
         let metrics = metrics.clone();
-        let mut context = Context::new();
-        let (address_sender, receiver) = watch::channel(actix::AsyncContext::address(&context));
+        // Each large value is boxed, or the task would keep room for all of them, four times for every cluster.
+        let mut context = Box::new(Context::new());
+        let (address_sender, receiver) = watch::channel(actix::AsyncContext::address(&*context));
         let task = actix::spawn(async move {
             let _counted = ActorCountGuard::new(metrics.actors());
             let mut backoff = RESTART_BACKOFF;
             loop {
                 let started_at = Instant::now();
                 let address = address_sender.borrow().clone();
+                let restore = Box::pin(async {
+                    let actor = build(address).await?;
+                    Ok::<_, StoreError>(Box::pin(context.into_future(actor)))
+                });
                 let run = async {
-                    match Box::pin(build(address)).await {
-                        Ok(actor) => context.into_future(actor).await,
+                    match restore.await {
+                        Ok(actor) => actor.await,
                         Err(error) => tracing::error!(actor = %kind, %error, "cannot restore an actor from the store"),
                     }
                 };
                 // Catching the panic is safe: no part of the old actor is used again, so broken state cannot be
                 // observed.
                 let panicked = AssertUnwindSafe(run).catch_unwind().await.is_err();
-                context = Context::new();
-                address_sender.send_replace(actix::AsyncContext::address(&context));
+                context = Box::new(Context::new());
+                address_sender.send_replace(actix::AsyncContext::address(&*context));
                 if started_at.elapsed() > RESET_BACKOFF_AFTER {
                     backoff.reset();
                 }
                 let delay = backoff.next(fastrand::f64());
                 metrics.actor_restarted(kind);
                 tracing::warn!(actor = %kind, panicked, pause = ?delay, "rebuilding an actor from the store");
-                tokio::time::sleep(delay).await;
+                Box::pin(tokio::time::sleep(delay)).await;
             }
         });
         Self { actor_ref: ActorRef(receiver), task }

@@ -283,7 +283,7 @@ impl ClusterStatus {
         };
         Self {
             name: cluster.name.clone(),
-            labels: cluster.labels.clone(),
+            labels: Labels::clone(&cluster.labels),
             reachable: cluster.reachable == Some(true),
             message: if cluster.reachable.is_some() { cluster.message.clone() } else { "not probed yet".into() },
             kubernetes_version: cluster.kubernetes_version.clone(),

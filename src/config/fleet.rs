@@ -62,7 +62,7 @@ pub struct Fleet {
 pub struct Cluster {
     pub name: ClusterName,
     pub endpoint: Endpoint,
-    pub labels: Labels,
+    pub labels: Arc<Labels>,
     /// Whether the cluster is rebuilt from time to time, so that a new cluster under its name is accepted.
     pub is_ephemeral: bool,
     /// Set while the cluster's hub has not confirmed that the cluster still exists with these labels. No upgrade starts

@@ -27,7 +27,7 @@ use crate::{
     actors::{
         DesiredState, Services,
         leader_state::{InventoryProgress, LeaderState, LeaderTerm, ReplicaRole},
-        supervisor::{IsReady, Supervisor},
+        supervisor::{IsReady, StatusReader, Supervisor},
     },
     config::{self, load_context::LoadContext, settings::Settings, watch::FleetWatcher},
     domain::events::change::Change,
@@ -188,6 +188,14 @@ impl Election {
         }
     }
 
+    /// Publishes each fleet that the Supervisor loads, so that no earlier fleet stays in memory.
+    async fn publish_fleet(&self, mut status_reader: watch::Receiver<Option<StatusReader>>) -> Infallible {
+        while status_reader.changed().await.is_ok() {
+            self.leader_state.send_modify(|state| state.fleet = self.desired_state.borrow().fleet.clone());
+        }
+        std::future::pending().await
+    }
+
     /// Runs one term as the leader, and returns the error that ended the term.
     async fn lead(&self, mut store: Store) -> Result<Infallible, StoreError> {
         store.apply_pending_commands().await?;
@@ -238,6 +246,7 @@ impl Election {
         tokio::select! {
             result = leader_tasks::relay_commands(&term), if writer.is_shared() => result,
             result = leader_tasks::prune(&term, self.settings.retention, self.settings.audit_retention) => result,
+            never = self.publish_fleet(term.status_reader.clone()) => match never {},
             never = keep_inventory(&term, inventory_progress, &self.settings, &self.metrics) => match never {},
         }
     }

@@ -61,7 +61,7 @@ impl EarlierInventory {
         let record = self.0.remove(&cluster.name).filter(|record| record.address == cluster.endpoint.address());
         let inventory =
             record.map_or_else(|| ClusterInventory::never_seen(cluster.name.clone()), |record| record.inventory);
-        ClusterInventory { labels: cluster.labels.clone(), ..inventory }
+        ClusterInventory { labels: cluster.labels.as_ref().clone(), ..inventory }
     }
 
     /// The records that have not been taken.
@@ -132,7 +132,7 @@ async fn read_cluster(cluster: &Cluster, metrics: &DaemonMetrics) -> Result<Clus
     // Anyone may read the version, so only this request shows that the credentials are accepted.
     let groups = client.call("get", "the API groups", client.kube().list_api_groups()).await?.groups;
     let inventory = ClusterInventory {
-        labels: cluster.labels.clone(),
+        labels: cluster.labels.as_ref().clone(),
         reachable: true,
         message: String::new(),
         last_seen: Some(Timestamp::now()),

@@ -17,7 +17,7 @@ use crate::{
     api::history::{EventQuery, HistoryQuery},
     domain::{
         events::{
-            change::{Change, Event, upgrade_changes},
+            change::{Change, Event, next_revision},
             state::ClusterState,
         },
         steering::{Command, Flags, Verb},
@@ -53,13 +53,16 @@ fn transitions(cluster: &str, reports: Vec<AttemptReport>) -> (Upgrade, Vec<Vec<
     let mut upgrade = new_upgrade(cluster);
     let attempt = Attempt { id: cluster.into(), ..upgrading(cluster).attempt().unwrap().clone() };
     upgrade.transition(UpgradeEvent::Started(Box::new(attempt)), at(0));
-    let mut transitions = vec![upgrade_changes(&new_upgrade(cluster), &mut upgrade, at(0))];
+    let (mut stored, changes) = next_revision(&new_upgrade(cluster), upgrade, at(0)).unwrap();
+    let mut transitions = vec![changes];
     for report in reports {
-        let before = upgrade.clone();
+        let mut upgrade = Upgrade::clone(&stored);
         upgrade.report(report, at(7));
-        transitions.push(upgrade_changes(&before, &mut upgrade, at(7)));
+        let (next, changes) = next_revision(&stored, upgrade, at(7)).unwrap_or((stored, Vec::new()));
+        stored = next;
+        transitions.push(changes);
     }
-    (upgrade, transitions)
+    (Upgrade::clone(&stored), transitions)
 }
 
 fn successful_upgrade(cluster: &str) -> Vec<Vec<Change>> {

@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use actix::{ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, WrapFuture};
 use jiff::Timestamp;
-use serde::Deserialize;
 
 use super::ClusterActor;
 use crate::{
@@ -37,7 +36,7 @@ async fn read_held(
     metrics: &DaemonMetrics,
 ) -> Option<Option<String>> {
     let attempt = upgrade.holding_attempt()?;
-    let spec = AttemptSpec::deserialize(&*attempt.job).ok()?;
+    let spec: AttemptSpec = attempt.job.parse().ok()?;
     let mut connection = match cluster_connection {
         Some(connection) if *connection.endpoint() == spec.endpoint => connection,
         _ => Connection::new(spec.endpoint.clone(), metrics.clone()),

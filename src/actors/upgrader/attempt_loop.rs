@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -51,7 +50,7 @@ pub async fn run_attempt(
     RunAttempt { upgrade, connection, lease, reader }: RunAttempt,
 ) -> Result<(), AttemptStopped> {
     let mut reporter = Reporter::new(cluster, admission, upgrade.as_ref().clone())?;
-    let spec = match AttemptSpec::deserialize(&*reporter.attempt.job) {
+    let spec = match reporter.attempt.job.parse::<AttemptSpec>() {
         Ok(spec) => spec,
         Err(error) => {
             let wait = Wait::new(Reason::Invalid, format!("the stored attempt cannot be read: {error}"));

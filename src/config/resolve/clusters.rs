@@ -128,7 +128,7 @@ fn resolve_cluster(field: &FieldPath<'_>, entry: &ClusterEntry, diagnostics: &mu
         Some(context) => resolve_endpoint(field, kubeconfig, context, "context", diagnostics),
         None => resolve_endpoint(field, kubeconfig, name, "name", diagnostics),
     };
-    Cluster { name: name.as_str().into(), endpoint, labels, is_ephemeral: entry.ephemeral, hold: None }
+    Cluster { name: name.as_str().into(), endpoint, labels: labels.into(), is_ephemeral: entry.ephemeral, hold: None }
 }
 
 /// Builds an endpoint, and checks that its context is usable. `context_key` is the key that gave the context's name.

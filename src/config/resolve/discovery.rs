@@ -155,7 +155,7 @@ impl DiscoveryOutcome {
             let secret = Some(HubSecret { plugins: exec_plugins.to_vec(), ..secret });
             clusters.push(Cluster {
                 name: name.as_str().into(),
-                labels,
+                labels: labels.into(),
                 endpoint: Endpoint { secret, ..hub.clone() },
                 is_ephemeral: entry.ephemeral,
                 hold: hold.clone().map(Box::new),
@@ -173,5 +173,5 @@ fn cluster_from_context(matched: MatchedContext, entry: &KubeconfigDiscovery) ->
     let mut labels = entry.labels.clone();
     labels.extend(matched.labels);
     let name = labels.entry("name".into()).or_insert_with(|| to_label_value(&matched.endpoint.context)).as_str().into();
-    Cluster { name, labels, endpoint: matched.endpoint, is_ephemeral: entry.ephemeral, hold: None }
+    Cluster { name, labels: labels.into(), endpoint: matched.endpoint, is_ephemeral: entry.ephemeral, hold: None }
 }

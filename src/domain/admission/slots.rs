@@ -96,7 +96,9 @@ impl Slots {
 
     /// The pools of the limits that cover an upgrade. `stored_labels` serve for a cluster that has left the fleet file.
     pub fn limit_pools(&self, id: &UpgradeId, stream: Stream, stored_labels: Option<&Labels>) -> Vec<SlotPool> {
-        let Some(labels) = self.fleet.labels.get(&id.cluster).or(stored_labels) else { return Vec::new() };
+        let Some(labels) = self.fleet.labels.get(&id.cluster).map(Arc::as_ref).or(stored_labels) else {
+            return Vec::new();
+        };
         let mut pools = Vec::new();
         for (limit_index, limit) in self.fleet.limits.iter().enumerate() {
             if limit.scope.may_cover(stream) && limit.scope.selects(&id.rollout, labels) {
@@ -237,7 +239,7 @@ impl AdmissionState {
     /// The pools in which the upgrade needs a slot.
     pub(super) fn slot_pools(&self, upgrade: &Upgrade) -> Vec<SlotPool> {
         let id = &upgrade.id;
-        let stored_labels = self.state.clusters.get(&id.cluster).map(|cluster| &cluster.labels);
+        let stored_labels = self.state.clusters.get(&id.cluster).map(|cluster| cluster.labels.as_ref());
         let spec = self.run_index(&id.rollout).map(|index| index.spec.as_ref());
         let mut pools = vec![
             SlotPool::Wave(id.rollout.clone(), self.current_wave_of(upgrade)),

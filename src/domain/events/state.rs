@@ -32,7 +32,7 @@ pub struct ClusterState {
     pub name: ClusterName,
     /// The cluster is in the fleet file, or has left the file with an attempt still in flight or a target still held.
     pub listed: bool,
-    pub labels: Labels,
+    pub labels: Arc<Labels>,
     /// `None` until the first probe.
     pub reachable: Option<bool>,
     /// Why the cluster is unreachable.
@@ -55,7 +55,7 @@ impl ClusterState {
         Self {
             name,
             listed: true,
-            labels: Labels::new(),
+            labels: Arc::default(),
             reachable: None,
             message: String::new(),
             kubernetes_version: None,

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::domain::{
     admission::{GateStatus, SoakSample},
-    events::change::{Change, upgrade_changes},
+    events::change::{Change, next_revision},
     schedule::ScheduleStatus,
     spec::fleet::UpgradeSpec,
     types::{
@@ -232,9 +232,9 @@ impl ClusterReconciler {
         self.last_started = Some(id.clone());
         match action {
             NextAction::None => None,
-            NextAction::Start(mut upgrade) => {
-                let changes = upgrade_changes(self.get(id)?, &mut upgrade, now);
-                Some(NextAttempt::Start(Arc::new(*upgrade), changes))
+            NextAction::Start(upgrade) => {
+                let (upgrade, changes) = next_revision(self.get(id)?, *upgrade, now)?;
+                Some(NextAttempt::Start(upgrade, changes))
             }
             NextAction::Follow(upgrade) => {
                 changes.extend(self.replace(*upgrade, now));

@@ -1,5 +1,7 @@
 //! Records which cluster answers a probe, and resets the upgrades when another cluster replaces it.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 
 use super::ClusterReconciler;
@@ -27,7 +29,7 @@ impl ClusterReconciler {
         now: Timestamp,
     ) -> Vec<Change> {
         if is_new_cluster {
-            self.cluster.identities.replacement = identity.map(Box::new);
+            Arc::make_mut(&mut self.cluster).identities.replacement = identity.map(Box::new);
             return self.accept_replacement(now);
         }
         self.edit_cluster(now, |cluster| {

@@ -33,7 +33,7 @@ pub use self::{
 };
 use super::{
     events::{
-        change::{Change, cluster_changes, upgrade_changes},
+        change::{Change, cluster_changes, next_revision},
         state::{ClusterState, State},
     },
     spec::fleet::UpgradeSpec,
@@ -47,7 +47,7 @@ const MAX_TARGETS_READ_TOGETHER: usize = 8;
 /// Keeps one cluster's upgrades in line with the fleet file and with the results of probes.
 #[derive(Debug)]
 pub struct ClusterReconciler {
-    cluster: ClusterState,
+    cluster: Arc<ClusterState>,
     /// Whether the store has a row for `cluster`.
     is_stored: bool,
     upgrades: BTreeMap<UpgradeId, Arc<Upgrade>>,
@@ -64,11 +64,11 @@ pub struct ClusterReconciler {
 
 impl ClusterReconciler {
     pub fn new(name: ClusterName, mut stored: State) -> Self {
-        let cluster = stored.clusters.remove(&name).map(Arc::unwrap_or_clone);
+        let cluster = stored.clusters.remove(&name);
         let in_flight = stored.upgrades.values().filter(|upgrade| upgrade.in_flight().is_some());
         Self {
             is_stored: cluster.is_some(),
-            cluster: cluster.unwrap_or_else(|| ClusterState::new(name)),
+            cluster: cluster.unwrap_or_else(|| ClusterState::new(name).into()),
             in_flight_ids: in_flight.map(|upgrade| upgrade.id.clone()).collect(),
             upgrades: stored.upgrades,
             requested: None,
@@ -138,11 +138,15 @@ impl ClusterReconciler {
     }
 
     pub fn edit_cluster(&mut self, now: Timestamp, edit: impl FnOnce(&mut ClusterState)) -> Vec<Change> {
-        let before = self.cluster.clone();
-        edit(&mut self.cluster);
-        let stored = self.is_stored.then_some(&before);
-        self.is_stored = true;
-        cluster_changes(stored, &self.cluster, now)
+        let mut after = self.cluster.clone();
+        edit(Arc::make_mut(&mut after));
+        let changes = cluster_changes(self.is_stored.then_some(&self.cluster), &after, now);
+        // An unchanged record stays shared with the store's copy.
+        if !changes.is_empty() {
+            self.cluster = after;
+            self.is_stored = true;
+        }
+        changes
     }
 
     fn edit(&mut self, id: &UpgradeId, now: Timestamp, edit: impl FnOnce(&mut Upgrade)) -> Vec<Change> {
@@ -156,12 +160,10 @@ impl ClusterReconciler {
     }
 
     /// Replaces an upgrade with its new value, and returns the changes to store.
-    fn replace(&mut self, mut after: Upgrade, now: Timestamp) -> Vec<Change> {
+    fn replace(&mut self, after: Upgrade, now: Timestamp) -> Vec<Change> {
         let Some(before) = self.upgrades.get(&after.id) else { return Vec::new() };
-        let changes = upgrade_changes(before, &mut after, now);
-        if !changes.is_empty() {
-            self.insert_stored(Arc::new(after));
-        }
+        let Some((after, changes)) = next_revision(before, after, now) else { return Vec::new() };
+        self.insert_stored(after);
         changes
     }
 }

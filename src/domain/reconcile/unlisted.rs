@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::ClusterReconciler;
 use crate::domain::{
-    events::change::{Change, upgrade_changes},
+    events::change::{Change, next_revision},
     types::names::UpgradeId,
     upgrade::{Upgrade, UpgradeEvent},
 };
@@ -35,8 +35,7 @@ impl ClusterReconciler {
         attempt.begin_rollback();
         let mut started = Upgrade::clone(waiting);
         started.transition(UpgradeEvent::Started(Box::new(attempt)), now);
-        let changes = upgrade_changes(waiting, &mut started, now);
-        Some((Arc::new(started), changes))
+        next_revision(waiting, started, now)
     }
 
     /// Drops the records with these ids, except those that are shown again.

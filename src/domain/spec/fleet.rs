@@ -31,7 +31,7 @@ pub struct FleetSpec {
     pub rollouts: Vec<RolloutMembers>,
     pub limits: Vec<Limit>,
     /// The labels of each cluster. Empty if there are no limits, because only limits use them.
-    pub labels: BTreeMap<ClusterName, Labels>,
+    pub labels: BTreeMap<ClusterName, Arc<Labels>>,
     /// The summary that the next edit is compared with.
     pub summary: Option<Arc<FleetSpecSummary>>,
     /// The commit of the fleet's files, if they are in a checkout and unchanged.

@@ -4,6 +4,7 @@ pub mod cluster_identity;
 pub mod condition_timers;
 pub mod image_digests;
 pub mod int_or_percent;
+pub mod json_text;
 pub mod markdown;
 pub mod names;
 pub mod selector;

@@ -13,6 +13,7 @@ use crate::{
         schedule::ScheduleStatus,
         spec::rollout::AttemptPolicy,
         types::{
+            json_text::JsonText,
             names::AttemptId,
             step::StepProgress,
             version::{Stream, Version},
@@ -33,7 +34,7 @@ pub struct Attempt {
     pub target_uid: String,
     pub policy: AttemptPolicy,
     /// The connection, driver settings and checks that the attempt started with.
-    pub job: Arc<Value>,
+    pub job: JsonText,
     /// The driver's plan, including how to undo it.
     pub saved_plan: Arc<Value>,
     /// Unready instances may be replaced instead of waited for.

@@ -10,7 +10,7 @@ use super::is_default;
 use crate::domain::{
     hooks::AttemptHooks,
     spec::rollout::AttemptPolicy,
-    types::{names::AttemptId, step::StepProgress, version::Version, wait::Wait},
+    types::{json_text::JsonText, names::AttemptId, step::StepProgress, version::Version, wait::Wait},
     upgrade::{
         attempt::{
             Attempt, AttemptKind, AttemptOutcome, AttemptStage, Checkpoint, EffectResults, ProgramLaunch, Progress,
@@ -30,7 +30,7 @@ pub(super) struct AttemptRecord {
     target_uid: String,
     #[serde(rename = "terms")]
     policy: AttemptPolicy,
-    job: Arc<Value>,
+    job: JsonText,
     #[serde(rename = "saved")]
     saved_plan: Arc<Value>,
     repair: bool,

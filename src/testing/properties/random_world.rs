@@ -92,7 +92,7 @@ impl World {
             spec: Arc::new(FleetSpec {
                 rollouts,
                 limits,
-                labels: clusters.iter().map(labels).collect(),
+                labels: clusters.iter().map(labels).map(|(name, labels)| (name, labels.into())).collect(),
                 summary: None,
                 commit: None,
             }),

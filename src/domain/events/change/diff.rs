@@ -18,16 +18,21 @@ use crate::domain::{
     upgrade::{Upgrade, attempt::Attempt},
 };
 
-/// The changes to store for an upgrade, or none if the upgrade is unchanged and stored. Sets the revision of `after`.
-pub fn upgrade_changes(before: &Upgrade, after: &mut Upgrade, now: Timestamp) -> Vec<Change> {
+/// The next revision of an upgrade, and the changes that store it. `None` if the upgrade is unchanged and stored.
+pub fn next_revision(before: &Upgrade, mut after: Upgrade, now: Timestamp) -> Option<(Arc<Upgrade>, Vec<Change>)> {
     after.revision = before.revision;
-    if before == after && before.revision > 0 {
-        return Vec::new();
+    if *before == after && before.revision > 0 {
+        return None;
     }
     after.revision += 1;
-    after.was_delayed |= notification::is_delayed(after);
+    after.was_delayed |= notification::is_delayed(&after);
+    let after = Arc::new(after);
+    let changes = upgrade_changes(before, &after, now);
+    Some((after, changes))
+}
 
-    let mut changes = vec![Change::Upgrade(Arc::new(after.clone()))];
+fn upgrade_changes(before: &Upgrade, after: &Arc<Upgrade>, now: Timestamp) -> Vec<Change> {
+    let mut changes = vec![Change::Upgrade(after.clone())];
     let incident = incident_event(before, after, now);
     // An incident has events of its own, so the reason that an incident brings needs no second event.
     if before.phase() != after.phase() || (before.reason() != after.reason() && incident.is_none()) {
@@ -160,11 +165,11 @@ fn choice_events(before: Option<&Run>, after: &Run, now: Timestamp) -> Vec<Chang
 }
 
 /// The changes to store for a cluster, or none if the cluster is unchanged.
-pub fn cluster_changes(before: Option<&ClusterState>, after: &ClusterState, now: Timestamp) -> Vec<Change> {
-    if before == Some(after) {
+pub fn cluster_changes(before: Option<&ClusterState>, after: &Arc<ClusterState>, now: Timestamp) -> Vec<Change> {
+    if before == Some(after.as_ref()) {
         return Vec::new();
     }
-    let mut changes = vec![Change::Cluster(Arc::new(after.clone()))];
+    let mut changes = vec![Change::Cluster(after.clone())];
     let mut add_event = |event| changes.push(Change::Event(Event { cluster: Some(after.name.clone()), ..event }));
     if let Some(is_reachable) = after.reachable
         && before.and_then(|old| old.reachable) != Some(is_reachable)
@@ -207,13 +212,13 @@ mod tests {
         for report in [AttemptReport::WriteApplied, AttemptReport::Succeeded, ended(), ended()] {
             let before = upgrade.clone();
             upgrade.report(report, at(40));
-            for change in upgrade_changes(&before, &mut upgrade, at(40)) {
+            for change in next_revision(&before, upgrade.clone(), at(40)).into_iter().flat_map(|(_, changes)| changes) {
                 if let Change::Count(count) = change {
                     counts.push((count.kind.stream, count.bucket, count.total.as_secs()));
                 }
             }
         }
         assert_eq!(counts, [(Stream::Y, 60, 40)]);
-        assert_eq!(upgrade_changes(&upgrade.clone(), &mut upgrade, at(50)), []);
+        assert_eq!(next_revision(&upgrade, upgrade.clone(), at(50)), None);
     }
 }

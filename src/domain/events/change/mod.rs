@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    diff::{cluster_changes, run_changes, upgrade_changes},
+    diff::{cluster_changes, next_revision, run_changes},
     event::Event,
     result_count::{DURATION_BUCKETS, ResultCount, ResultKind},
 };

@@ -88,7 +88,7 @@ fn new_attempt(
         to: to.clone(),
         target_uid: status.uid.clone(),
         policy: AttemptPolicy::clone(&context.rollout.policy),
-        job: context.preflight.job.clone().into(),
+        job: (&context.preflight.job).into(),
         saved_plan: status.saved_plan.clone().into(),
         repair: false,
         rerun: false,

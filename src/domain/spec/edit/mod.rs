@@ -108,7 +108,7 @@ struct GuardCollector<'a> {
 
 impl GuardCollector<'_> {
     fn is_truncated_selector(&self, old: &Selector, new: &Selector) -> bool {
-        new.is_truncation_of(old, self.fleet.clusters.values().map(|cluster| &cluster.labels))
+        new.is_truncation_of(old, self.fleet.clusters.values().map(|cluster| cluster.labels.as_ref()))
     }
 
     fn add(&mut self, id: String, text: String, consent: Consent) {

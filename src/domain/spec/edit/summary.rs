@@ -1,7 +1,10 @@
 //! A resolved fleet, reduced to the values by which two fleets are compared. The store keeps the summary of the fleet
 //! in force.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -45,7 +48,7 @@ pub struct FleetSpecSummary {
 pub struct ClusterSpecSummary {
     /// Equal for two entries with the same kubeconfig and context.
     pub address: String,
-    pub labels: Labels,
+    pub labels: Arc<Labels>,
 }
 
 /// The compared values of a window.
