@@ -10,6 +10,7 @@ mod large_clusters;
 mod process;
 mod race;
 mod report;
+mod rollouts;
 mod scale;
 mod simulation;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -26,6 +27,7 @@ use std::{
 const USAGE: &str = "Name a benchmark:
   scale [CLUSTERS…]       idle, a rollout and a restart; default: 1000 and 10000
   postgres [CLUSTERS]     that rollout with two daemons, and a failover
+  rollouts [ROLLOUTS]     500 distant clusters with many rollouts each; default: 20
   targets [TARGETS…]      many targets in one cluster; default: 20, 200 and 2000
   race                    beside kubectl, on a real API server
   gap, waves              how soon the next pod and the next wave follow; plan
@@ -61,6 +63,7 @@ async fn main() -> ExitCode {
         Some("scale") => scale::run(if numbers.is_empty() { &[1000, 10_000] } else { &numbers }).await,
         Some("postgres") => scale::on_postgres(number(0, 10_000)).await,
         Some("targets") => targets::run(if numbers.is_empty() { &[20, 200, 2000] } else { &numbers }).await,
+        Some("rollouts") => rollouts::run(number(0, 20)).await,
         Some("race") => race::run().await,
         Some("gap") => gap::run().await,
         Some("waves") => waves::run().await,

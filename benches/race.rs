@@ -127,8 +127,8 @@ pub async fn run() {
         match size {
             1 => goal(fleetup.seconds <= 1.25 * (POD_START * PODS).as_secs_f64(), "1.25 times the floor"),
             _ => goal(
-                fleetup.seconds <= kubectl.seconds && 20.0 * fleetup.mebibytes <= kubectl.mebibytes,
-                "no slower than kubectl, with a twentieth of its memory",
+                fleetup.seconds <= 0.6 * kubectl.seconds && 30.0 * fleetup.mebibytes <= kubectl.mebibytes,
+                "0.6 of kubectl's time, and a thirtieth of its memory",
             ),
         }
     }

@@ -108,7 +108,7 @@ async fn idle(fleet: &Simulation) -> Cost {
         "idle: all probed after {probed:.0?}; {peak:.0} MiB at the peak, {share:.1}% of a core, {descriptors} descriptors"
     );
     assert_eq!(daemon.metric("api_requests_total", &["unavailable"]).await, Some(0.0));
-    goal(peak <= 400.0 && share <= 25.0 && probed <= 60 * SECOND, "400 MiB, 25% of a core, and all probed within 60 s");
+    goal(peak <= 256.0 && share <= 15.0 && probed <= 60 * SECOND, "256 MiB, 15% of a core, and all probed within 60 s");
     for _ in 0..5 {
         responses.fetch_status(&daemon).await;
     }
@@ -151,7 +151,7 @@ async fn rollout(fleet: &Simulation, daemon: &Daemon<'_>) -> Cost {
          {cpu:.0} s of CPU (the simulator: {simulated:.0?}), {descriptors} descriptors",
         took / ideal
     );
-    goal(peak <= 700.0 && took <= 1.2 * ideal, "700 MiB, and 1.2 times the ideal schedule");
+    goal(peak <= 450.0 && took <= 1.1 * ideal, "450 MiB, and 1.1 times the ideal schedule");
     responses.report();
     [peak, cpu]
 }
