@@ -124,7 +124,15 @@ impl YamlFile {
         while let Error::AliasError { error, .. } = cause {
             cause = error.without_snippet();
         }
+        let mut key = match position {
+            Some(position) if pass == ParsePass::Types => self.key_at(position),
+            _ => String::new(),
+        };
         let message = match cause {
+            // A driver or a check is chosen by a key, which to the parser is the name of a variant.
+            Error::SerdeUnknownVariant { variant, expected, .. } if key.ends_with(&format!(".{variant}")) => {
+                format!("unknown key `{variant}`; {}", suggest(variant, expected))
+            }
             Error::SerdeUnknownField { field, expected, .. } => {
                 format!("unknown key `{field}`; {}", suggest(field, expected))
             }
@@ -151,10 +159,6 @@ impl YamlFile {
                 let message = message.rsplit_once(" at line ").map_or(message.as_str(), |(message, _)| message);
                 add_hint(message, self.text.lines().nth(line_index).unwrap_or_default(), pass)
             }
-        };
-        let mut key = match position {
-            Some(position) if pass == ParsePass::Types => self.key_at(position),
-            _ => String::new(),
         };
         if let Error::SerdeMissingField { field, .. } = cause {
             key = missing_key_path(&key, field);

@@ -30,6 +30,7 @@ const RESERVATION_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
     operation: Operation,
+    is_retry: bool,
     /// An index into [`RolloutSpec::schedules`].
     schedule: usize,
     pub hop: usize,
@@ -61,6 +62,7 @@ impl QueueKey {
         limits.retain(|pool| !slots.is_exempt(&upgrade.id, pool));
         Self {
             operation: upgrade.operation(),
+            is_retry: upgrade.retry().is_some(),
             schedule: index.members[position].schedule,
             hop: upgrade.path.hop_index(&index.spec.via),
             variant: index.members[position].variant,
@@ -124,7 +126,7 @@ impl RunIndex {
                 Operation::ManualRollback => wave.rollback_gate.is_some(),
                 Operation::UrgentRollback => false,
             };
-            if has_gate {
+            if has_gate || (key.is_upgrade() && !wave.unread_retries.is_empty()) {
                 queue.cached_schedule = None;
             } else if queue.is_schedule_open(key, &self.spec, now) {
                 open.push(key.clone());
@@ -202,7 +204,8 @@ impl AdmissionState {
         status.waits.is_empty() && !self.starts_blocked && self.start_gates(upgrade).is_empty()
     }
 
-    /// The first member of these queues that can get all its slots. Rollbacks go first, then the fleet file's order.
+    /// The first member of these queues that can get all its slots. Rollbacks go first, then retries, which show whether
+    /// the version still fails, and then the fleet file's order.
     fn next_to_start(
         &self,
         index: &RunIndex,
@@ -217,10 +220,9 @@ impl AdmissionState {
         };
         let first_in_queue = |key: &QueueKey| {
             let position = self.first_with_cluster_slot(index, index.waves[wave].queues.get(key)?, awaited_clusters)?;
-            let goes_after_rollbacks = key.operation == Operation::Upgrade;
-            Some((goes_after_rollbacks, position))
+            Some((key.is_upgrade(), !key.is_retry, position))
         };
-        let (_, position) = queues.iter().filter(has_free_slots).filter_map(first_in_queue).min()?;
+        let (.., position) = queues.iter().filter(has_free_slots).filter_map(first_in_queue).min()?;
         Some(index.members[position].id.clone())
     }
 

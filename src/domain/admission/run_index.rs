@@ -79,6 +79,8 @@ pub struct WaveIndex {
     /// waits for another attempt and is unhealthy on the version.
     pub failing_or_unhealthy: MemberSet,
     pub incidents: WaveIncidents,
+    /// The members that a person has retried, and that have not been read since. No other member overtakes them.
+    pub unread_retries: MemberSet,
 
     /// Since when each stuck member has been unreachable, or unhealthy before its start.
     pub stuck_since: BTreeMap<usize, Timestamp>,
@@ -290,6 +292,9 @@ impl WaveIndex {
                 upgrade.running.as_ref() == Some(&last.to) && run.earlier.unfinished.contains(&last.run)
             });
         let is_out_of_scope = upgrade.is_out_of_scope() && !is_ahead_from_unfinished_run;
+        let is_unread_retry =
+            upgrade.is_waiting() && upgrade.retry().is_some() && upgrade.waits_for(Reason::InProgress);
+        set_membership(&mut self.unread_retries, &position, is_record_current && is_unread_retry);
         set_membership(&mut self.unfinished, &position, !has_ended && !must_catch_up);
         set_membership(&mut self.on_version, &position, is_record_current && upgrade.is_on_final_version());
         set_membership(&mut self.missed, &position, has_ended && !upgrade.is_on_final_version() && !is_out_of_scope);

@@ -14,7 +14,7 @@ use crate::{
         types::{int_or_percent::IntOrPercent, names::RunNumber, wait::Wait},
         upgrade::{Omission, SlotState, Upgrade, UpgradeEvent, attempt::AttemptReport},
     },
-    testing::fixtures::{at, fault, finished, fleet_spec, rollout_spec, upgrade_id, upgrading, waiting, wave},
+    testing::fixtures::{at, fault, finished, fleet_spec, note, rollout_spec, upgrade_id, upgrading, waiting, wave},
 };
 
 /// Every cluster is ready to start.
@@ -88,6 +88,23 @@ fn an_incident_within_max_failures_holds_the_next_wave_as_soon_as_its_own_wave_h
     store(&mut admission, canary);
     assert_eq!(woken(&mut admission, 0), [""; 0]);
     assert_eq!(gates(&admission, "p")[0], Reason::UpgradedUnhealthy);
+}
+
+#[test]
+fn a_retried_upgrade_gets_the_first_slot_after_the_halt() {
+    let mut admission = admission_for(&["a", "b"]);
+    let mut failed = finished("b", AttemptReport::Fault(fault()));
+    failed.last_change = None;
+    store(&mut admission, failed.clone());
+    assert_eq!(run_status(&mut admission).0, RunPhase::Halted);
+
+    failed.transition(UpgradeEvent::Retried { repair: false, note: note() }, at(1));
+    store(&mut admission, failed.clone());
+    assert_eq!(woken(&mut admission, 1), [""; 0], "nothing starts until the retried target has been read");
+    let waits = vec![Wait::new(Reason::WaitingForSlot, "")];
+    failed.transition(UpgradeEvent::Blocked { waits, defer: false }, at(2));
+    store(&mut admission, failed);
+    assert_eq!(woken(&mut admission, 2), ["b"]);
 }
 
 #[test]

@@ -50,13 +50,18 @@ fn visible_outline(mut snapshot: FleetSnapshot, viewer: &Viewer) -> StatusOutlin
     outline
 }
 
+/// Refuses a filter, so that nobody takes the counts of the whole fleet for filtered counts.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SummaryQuery {}
+
 /// Returns each rollout's run, with counts in place of the clusters and the upgrades.
 #[utoipa::path(
     get,
     path = "/summary",
     responses((status = OK, body = StatusSummary), (status = "default", body = ErrorBody))
 )]
-pub async fn summary(viewer: Viewer) -> Result<Json<StatusSummary>, Error> {
+pub async fn summary(_: Query<SummaryQuery>, viewer: Viewer) -> Result<Json<StatusSummary>, Error> {
     Ok(Json(StatusSummary::of(visible_outline(viewer.snapshot().await?, &viewer))))
 }
 

@@ -158,6 +158,7 @@ async fn the_status_is_filtered_paged_and_summed_up_by_the_daemon() {
     }
     let env = TestEnv::new(&members.iter().collect::<Vec<_>>(), rollout("1.1.0", json!({"paused": true})));
     let daemon = env.start_daemon(&[]).await;
+    assert_eq!(daemon.request("/api/v1/summary?rollout=cart").send().await.unwrap().status(), 400);
     let counts = async || get(&daemon, "summary").await["rollouts"][0]["upgrades"].take();
     wait_until(counts, |counts| *counts == json!({"Pending": 3, "UpToDate": 1})).await;
     assert_contains_all(env.run_ok("status --summary").await, &["3 Pending, 1 UpToDate", "4 clusters, 4 reachable"]);
