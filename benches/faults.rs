@@ -63,8 +63,8 @@ fn fortnights(seeds: Range<u64>) {
     }
 }
 
-pub async fn campaign(runs: usize, seed: u64) {
-    let report = run_campaign(Backend::Simulated, (seed..).take(runs).map(Scenario::new), 32).await;
+pub async fn campaign(runs: usize, seed: u64, concurrency: usize) {
+    let report = run_campaign(Backend::Simulated, (seed..).take(runs).map(Scenario::new), concurrency).await;
     print_report(&report);
     goal(runs < 100 || report.unfired_faults().is_empty(), "every kind of fault fired");
 }

@@ -38,7 +38,8 @@ const USAGE: &str = "Name a benchmark:
   report                  a report over 1,000,000 attempts, while upgrades run
   endurance [MINUTES]     rollouts and reloads without a break
   core [RUNS [SEED]]      faults, for the decision core on virtual time; a fortnight for each 1000 runs
-  campaign [RUNS [SEED]]  faults, on the simulator
+  campaign [RUNS [SEED [AT_ONCE]]]
+                          faults for each driver, on the simulator
   kills [KILLS [SEED]]    kill -9, on real API servers
   failover [TIMES]        losing the leader
   hanging                 a tenth of 500 clusters never answers";
@@ -74,7 +75,7 @@ async fn main() -> ExitCode {
         Some("report") => report::run().await,
         Some("endurance") => endurance::run(number(0, 30)).await,
         Some("core") => faults::core(number(0, 10_000) as u64, number(1, 0) as u64),
-        Some("campaign") => faults::campaign(number(0, 200), number(1, 0) as u64).await,
+        Some("campaign") => faults::campaign(number(0, 500), number(1, 0) as u64, number(2, 32)).await,
         Some("kills") => faults::kills(number(0, 100), number(1, 0) as u64).await,
         Some("failover") => faults::failovers(number(0, 20)).await,
         Some("hanging") => faults::hanging().await,

@@ -1,48 +1,8 @@
 //! The rules that every driver must follow, on real API servers and on the simulator.
 //!
-//! To add a driver, implement [`Fixture`] and add one `conformance!` line.
+//! To add a driver, implement `Fixture` in `support::targets`, and add one `conformance!` line.
 
-pub mod cluster;
-mod helm;
-pub mod images;
-mod openshift;
-pub mod operator;
-pub mod rolling;
 pub mod scenarios;
-mod stateful_set;
-
-use serde_json::Value;
-
-use crate::support::member::Member;
-
-/// A driver together with a target for the conformance scenarios to upgrade.
-pub trait Fixture {
-    const FROM: &str;
-    const TO: &str;
-    /// The method, and a part of the path, of the write that starts the upgrade.
-    const OPENING_WRITE: (&str, &str);
-    /// If false, `rollback: auto` must be refused in the fleet file.
-    const ROLLS_BACK: bool;
-    /// The phase and reason that the upgrade shows while the target's controller or operator is stalled.
-    const STALLED: &str = "Upgrading StaleStatus";
-
-    /// The rollout's `driver`.
-    fn driver() -> Value;
-
-    /// Creates the target, healthy on this version.
-    async fn install(member: &Member, version: &str);
-
-    /// The version of the target if all its instances run the same one. It is read without fleetup.
-    async fn running(member: &Member) -> Option<String>;
-
-    /// For a driver that requests an upgrade by creating an object: asserts that the object was created only once.
-    async fn assert_requested_once(_member: &Member) {}
-
-    /// Makes the version `TO` fail visibly.
-    fn make_faulty(member: &Member) {
-        member.inject(|faults| faults.crashing = [Self::TO.into()].into());
-    }
-}
 
 macro_rules! conformance {
     ($name:ident, $fixture:ty, only on $backend:ident) => {
@@ -75,34 +35,34 @@ macro_rules! conformance {
     };
 }
 
-conformance!(driver_stateful_set, crate::conformance::stateful_set::StatefulSet, RealA, StandIn);
-conformance!(driver_openshift, crate::conformance::openshift::ClusterVersion, Dedicated, Dedicated);
-conformance!(driver_deployment, crate::conformance::rolling::Deployment, RealA, StandIn);
-conformance!(driver_daemon_set, crate::conformance::rolling::DaemonSet, RealB, StandIn);
-conformance!(driver_images, crate::conformance::images::App, RealA, StandIn);
-conformance!(driver_bookkeeper, crate::conformance::operator::BookkeeperFixture, Operators, Operators);
-conformance!(driver_embedded_cluster, crate::conformance::operator::Installations, Dedicated, Dedicated);
-conformance!(driver_resource, crate::conformance::operator::HelmRelease, Operators, Operators);
-conformance!(driver_resource_management, crate::conformance::operator::ManagedHelmRelease, only on Operators);
-conformance!(driver_kubeblocks_1, crate::conformance::operator::KubeBlocksFixture, Operators, Operators);
-conformance!(driver_kubeblocks_0_9, crate::conformance::operator::KubeBlocksFixture, only on KubeBlocks09AndCapiV1Beta1);
-conformance!(driver_kubeblocks_0_7, crate::conformance::operator::KubeBlocksFixture, only on KubeBlocks07AndEarlyEmbeddedCluster);
-conformance!(driver_system_upgrade, crate::conformance::cluster::K3s, Dedicated, Dedicated);
-conformance!(driver_cluster_api, crate::conformance::cluster::ClusterApiFixture<false>, Dedicated, Dedicated);
-conformance!(driver_cluster_api_topology, crate::conformance::cluster::ClusterApiFixture<true>, only on Dedicated);
+conformance!(driver_stateful_set, crate::support::targets::stateful_set::StatefulSet, RealA, StandIn);
+conformance!(driver_openshift, crate::support::targets::openshift::ClusterVersion, Dedicated, Dedicated);
+conformance!(driver_deployment, crate::support::targets::rolling::Deployment, RealA, StandIn);
+conformance!(driver_daemon_set, crate::support::targets::rolling::DaemonSet, RealB, StandIn);
+conformance!(driver_images, crate::support::targets::images::App, RealA, StandIn);
+conformance!(driver_bookkeeper, crate::support::targets::operator::BookkeeperFixture, Operators, Operators);
+conformance!(driver_embedded_cluster, crate::support::targets::operator::Installations, Dedicated, Dedicated);
+conformance!(driver_resource, crate::support::targets::operator::HelmRelease, Operators, Operators);
+conformance!(driver_resource_management, crate::support::targets::operator::ManagedHelmRelease, only on Operators);
+conformance!(driver_kubeblocks_1, crate::support::targets::operator::KubeBlocksFixture, Operators, Operators);
+conformance!(driver_kubeblocks_0_9, crate::support::targets::operator::KubeBlocksFixture, only on KubeBlocks09AndCapiV1Beta1);
+conformance!(driver_kubeblocks_0_7, crate::support::targets::operator::KubeBlocksFixture, only on KubeBlocks07AndEarlyEmbeddedCluster);
+conformance!(driver_system_upgrade, crate::support::targets::cluster::K3s, Dedicated, Dedicated);
+conformance!(driver_cluster_api, crate::support::targets::cluster::ClusterApiFixture<false>, Dedicated, Dedicated);
+conformance!(driver_cluster_api_topology, crate::support::targets::cluster::ClusterApiFixture<true>, only on Dedicated);
 // Helm needs a real API server.
 mod driver_helm {
-    conformance!(@on helm_3, crate::conformance::helm::Release<3>, RealB, StandIn, needs_only_the_permissions_that_rbac_prints);
-    conformance!(@on helm_4, crate::conformance::helm::Release<4>, RealA, StandIn, needs_only_the_permissions_that_rbac_prints);
+    conformance!(@on helm_3, crate::support::targets::helm::Release<3>, RealB, StandIn, needs_only_the_permissions_that_rbac_prints);
+    conformance!(@on helm_4, crate::support::targets::helm::Release<4>, RealA, StandIn, needs_only_the_permissions_that_rbac_prints);
 }
 // The permissions of the driver `command` are tested in `drivers::cluster::control_planes`, where the version really
 // changes.
 mod driver_command {
-    conformance!(@on real, crate::conformance::cluster::CommandFixture, Dedicated, Dedicated);
-    conformance!(@on simulated, crate::conformance::cluster::CommandFixture, Simulated, Simulated);
+    conformance!(@on real, crate::support::targets::cluster::CommandFixture, Dedicated, Dedicated);
+    conformance!(@on simulated, crate::support::targets::cluster::CommandFixture, Simulated, Simulated);
 }
 // The permissions with `running` are tested in `drivers::cluster::running`, whose programs need none of their own.
 mod driver_command_running {
-    conformance!(@on real, crate::conformance::cluster::RunningFixture, Dedicated, Dedicated);
-    conformance!(@on simulated, crate::conformance::cluster::RunningFixture, Simulated, Simulated);
+    conformance!(@on real, crate::support::targets::cluster::RunningFixture, Dedicated, Dedicated);
+    conformance!(@on simulated, crate::support::targets::cluster::RunningFixture, Simulated, Simulated);
 }

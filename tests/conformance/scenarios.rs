@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Fixture;
 use crate::support::{
     api_proxy::{ApiProxy, Intercept},
     assert_contains_all,
     member::{Backend, Member},
+    targets::Fixture,
     test_env::{TestEnv, phase_and_reason, rollout, upgrade},
     wait_until,
 };

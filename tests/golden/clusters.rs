@@ -9,14 +9,12 @@ use fleetup::sim::{
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::{Fixture, operator::Installations},
-    support::{
-        control_plane,
-        member::{Backend, Member, STATEFUL_SET_PATH},
-        test_env::TestEnv,
-        wait_until,
-    },
+use crate::support::{
+    control_plane,
+    member::{Backend, Member, STATEFUL_SET_PATH},
+    targets::{Fixture, operator::Installations},
+    test_env::TestEnv,
+    wait_until,
 };
 
 pub const FIRST_VERSION: &str = "1.0.0";

@@ -14,15 +14,13 @@ use super::{
     names::{self, Names},
     stores, wait_for_upgrade,
 };
-use crate::{
-    conformance::{Fixture, operator::Installations},
-    support::{
-        api_proxy::{ApiProxy, Intercept},
-        member::{Backend, Member},
-        receiver::Receiver,
-        test_env::{Daemon, TestEnv, rollout},
-        wait_until,
-    },
+use crate::support::{
+    api_proxy::{ApiProxy, Intercept},
+    member::{Backend, Member},
+    receiver::Receiver,
+    targets::{Fixture, operator::Installations},
+    test_env::{Daemon, TestEnv, rollout},
+    wait_until,
 };
 
 const NEW: &str = "2.0.0";

@@ -20,6 +20,7 @@ pub mod receiver;
 pub mod registry;
 pub mod replicas;
 pub mod router;
+pub mod targets;
 pub mod tcp_proxy;
 pub mod test_env;
 pub mod webhook;

@@ -84,15 +84,15 @@ impl Upgrade {
         }
     }
 
-    /// Whether the upgrade waits for another attempt at a version that fleetup has set, and the target is not known to
-    /// be healthy on that version. This counts against the version, so the upgrade is not deferred as it would be for
-    /// an unrelated problem of the cluster.
+    /// Whether the upgrade waits for another attempt at a version that the target was set to before, and the target is
+    /// not known to be healthy on that version. This counts against the version, so the upgrade is not deferred as it
+    /// would be for an unrelated problem of the cluster.
     pub fn is_unhealthy_on_version(&self) -> bool {
         let UpgradeState::Waiting(waiting) = &self.state else { return false };
         let Some(reason) = waiting.waits.first().map(|wait| wait.reason) else { return false };
         let is_unproven = waiting.retry.is_some() && (reason.is_unknown() || reason == Reason::InProgress);
         let has_version = self.last_change.as_ref().is_some_and(|last| last.to == *self.hop_version());
-        has_version && (reason == Reason::Unhealthy || is_unproven)
+        (has_version && (reason == Reason::Unhealthy || is_unproven)) || self.waits_for(Reason::ClusterFailing)
     }
 
     /// Whether the target is upgraded, its run needs to know its health, and its cluster does not answer.

@@ -6,14 +6,12 @@ use fleetup::sim::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::cluster::kubelet_version,
-    support::{
-        assert_contains_all, crds,
-        member::{Backend, Member},
-        test_env::{Daemon, TestEnv, phase_and_reason, rollout, upgrade},
-        wait_until,
-    },
+use crate::support::{
+    assert_contains_all, crds,
+    member::{Backend, Member},
+    targets::cluster::kubelet_version,
+    test_env::{Daemon, TestEnv, phase_and_reason, rollout, upgrade},
+    wait_until,
 };
 
 pub async fn managed(has_topology: bool) -> (Member, Member, ClusterApi) {

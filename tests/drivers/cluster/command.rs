@@ -4,12 +4,13 @@ use fleetup::sim::{kinds, standins::nodes};
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{Fixture, cluster::CommandFixture, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::{Backend, Member},
         postgres::Database,
         replicas::start_replica,
+        targets::{Fixture, cluster::CommandFixture},
         test_env::{TestEnv, phase_and_reason, upgrade},
         wait_until,
     },

@@ -12,15 +12,13 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use super::recipes::env_from_recipe;
-use crate::{
-    conformance::cluster::kubelet_version,
-    support::{
-        assert_contains_all,
-        http_server::{HttpServer, json_response},
-        member::{Backend, Member},
-        test_env::{TestEnv, upgrade},
-        wait_until,
-    },
+use crate::support::{
+    assert_contains_all,
+    http_server::{HttpServer, json_response},
+    member::{Backend, Member},
+    targets::cluster::kubelet_version,
+    test_env::{TestEnv, upgrade},
+    wait_until,
 };
 
 const PROFILE: &str = "[profile profile]\naws_access_key_id = made-up\naws_secret_access_key = made-up\n";

@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{
-        Fixture,
-        cluster::{ClusterApiFixture, CommandFixture, K3s, kubelet_version},
-        scenarios::prepare,
-    },
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::{Backend, Member},
+        targets::{
+            Fixture,
+            cluster::{ClusterApiFixture, CommandFixture, K3s, kubelet_version},
+        },
         test_env::{TestEnv, phase_and_reason, rollout, upgrade},
     },
 };

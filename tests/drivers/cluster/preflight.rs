@@ -4,14 +4,14 @@ use fleetup::sim::{kinds, remote::now, standins::nodes, workload};
 use serde_json::json;
 
 use crate::{
-    conformance::{
-        Fixture,
-        cluster::{CommandFixture, K3s},
-        scenarios::prepare,
-    },
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::{Backend, Member},
+        targets::{
+            Fixture,
+            cluster::{CommandFixture, K3s},
+        },
         test_env::{TestEnv, phase_and_reason, rollout, upgrade},
         wait_until,
         webhook::Webhook,

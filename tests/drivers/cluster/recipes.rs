@@ -5,14 +5,12 @@ use std::{fs, os::unix::fs::symlink};
 use fleetup::sim::{kinds, standins::nodes};
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::cluster::kubelet_version,
-    support::{
-        assert_contains_all,
-        member::{Backend, Member},
-        programs::ROOT,
-        test_env::{TestEnv, phase_and_reason, rollout, upgrade},
-    },
+use crate::support::{
+    assert_contains_all,
+    member::{Backend, Member},
+    programs::ROOT,
+    targets::cluster::kubelet_version,
+    test_env::{TestEnv, phase_and_reason, rollout, upgrade},
 };
 
 /// An environment with the recipe's rollout for the cluster `one`. Each label that the recipe reads has its key as its

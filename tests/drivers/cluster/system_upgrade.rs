@@ -4,10 +4,11 @@ use fleetup::sim::{kinds, remote::text, standins::nodes};
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{Fixture, cluster::K3s, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::{Backend, Member},
+        targets::{Fixture, cluster::K3s},
         test_env::{phase_and_reason, upgrade},
         wait_until,
     },

@@ -4,10 +4,11 @@ use fleetup::sim::kinds;
 use serde_json::json;
 
 use crate::{
-    conformance::{Fixture, operator::BookkeeperFixture, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::Backend,
+        targets::{Fixture, operator::BookkeeperFixture},
         test_env::{phase_and_reason, upgrade},
         wait_until,
     },

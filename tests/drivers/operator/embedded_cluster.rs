@@ -4,11 +4,12 @@ use fleetup::sim::{kinds, remote::name, standins::embedded_cluster::EmbeddedClus
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{Fixture, operator::Installations, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::Backend,
         member::Member,
+        targets::{Fixture, operator::Installations},
         test_env::{TestEnv, rollout},
         test_env::{phase_and_reason, upgrade},
         wait_until,
@@ -169,4 +170,25 @@ async fn a_failed_upgrade_to_a_later_release_is_not_retried_with_an_installation
         env_for(&member, "1.9.0+k8s-1.29", json!({})).plan_blockers().await,
         &["Invalid", "would stop the operator"],
     );
+}
+
+#[tokio::test]
+async fn a_failure_that_only_the_cluster_remembers_holds_the_other_clusters_until_it_is_skipped() {
+    let [one, two] = [Member::empty(Backend::Simulated, "one").await, Member::empty(Backend::Simulated, "two").await];
+    Installations::install(&one, Installations::FROM).await;
+    Installations::make_faulty(&one);
+    env_for(&one, Installations::TO, json!({})).run_once(1).await;
+    let mut spec = Installations::spec(Installations::FROM);
+    spec["clusterID"] = "c2".into();
+    two.remote(kinds::INSTALLATION).create("20240101000000", json!({"spec": spec})).await.unwrap();
+    start_operator(&two);
+
+    let mut rollout = rollout(Installations::TO, json!({}));
+    rollout["driver"] = Installations::driver();
+    let with_new_store = TestEnv::new(&[&one, &two], rollout);
+    let daemon = with_new_store.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("two", "Pending WaitingForRecovery").await;
+    assert_eq!(installations(&two).await.len(), 1);
+    with_new_store.run_ok("skip cart --cluster one").await;
+    daemon.wait_for_upgrade("two", "Upgraded").await;
 }

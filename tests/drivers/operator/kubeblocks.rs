@@ -4,11 +4,12 @@ use fleetup::sim::{kinds, remote::name};
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{Fixture, operator::KubeBlocksFixture, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all, crds,
         member::Backend,
         member::Member,
+        targets::{Fixture, operator::KubeBlocksFixture},
         test_env::{phase_and_reason, upgrade},
         wait_until,
     },

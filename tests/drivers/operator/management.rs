@@ -10,11 +10,11 @@ use fleetup::sim::{
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::operator::recipe,
     e2e::fixtures::members,
     support::{
         assert_contains_all, control_plane,
         member::{Backend, Member},
+        targets::operator::recipe,
         test_env::{TestEnv, phase_and_reason, rollout, upgrade},
         wait_until,
     },

@@ -4,8 +4,14 @@ use fleetup::sim::kinds;
 use serde_json::json;
 
 use crate::{
-    conformance::{Fixture, operator::HelmRelease, scenarios::prepare},
-    support::{assert_contains_all, member::Backend, test_env::upgrade, wait_until},
+    conformance::scenarios::prepare,
+    support::{
+        assert_contains_all,
+        member::Backend,
+        targets::{Fixture, operator::HelmRelease},
+        test_env::upgrade,
+        wait_until,
+    },
 };
 
 #[tokio::test]

@@ -6,14 +6,12 @@ use fleetup::sim::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::rolling,
-    support::{
-        assert_contains_all,
-        member::{Backend, Member},
-        test_env::{TestEnv, phase_and_reason, rollout, upgrade},
-        wait_until,
-    },
+use crate::support::{
+    assert_contains_all,
+    member::{Backend, Member},
+    targets::rolling,
+    test_env::{TestEnv, phase_and_reason, rollout, upgrade},
+    wait_until,
 };
 
 pub const DRIVERS: [&str; 3] = ["statefulSet", "deployment", "daemonSet"];

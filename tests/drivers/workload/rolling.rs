@@ -3,14 +3,14 @@
 use serde_json::json;
 
 use crate::{
-    conformance::{
-        Fixture,
-        rolling::{DaemonSet, Deployment, workload},
-        scenarios::prepare,
-    },
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::Backend,
+        targets::{
+            Fixture,
+            rolling::{DaemonSet, Deployment, workload},
+        },
         test_env::{TestEnv, phase_and_reason, upgrade},
     },
 };

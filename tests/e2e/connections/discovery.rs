@@ -6,14 +6,12 @@ use fleetup::sim::remote::{items, text};
 use serde_json::{Value, json};
 
 use crate::drivers::cluster::cluster_api::managed;
-use crate::{
-    conformance::cluster::kubelet_version,
-    support::{
-        assert_contains_all,
-        control_plane::{DAEMON_TOKEN, kubeconfig},
-        member::{Backend, Member},
-        test_env::{TestEnv, phase_and_reason, rollout, upgrade},
-    },
+use crate::support::{
+    assert_contains_all,
+    control_plane::{DAEMON_TOKEN, kubeconfig},
+    member::{Backend, Member},
+    targets::cluster::kubelet_version,
+    test_env::{TestEnv, phase_and_reason, rollout, upgrade},
 };
 
 async fn register(hub: &Member, name: &str, member: &Member, mut config: Value) {

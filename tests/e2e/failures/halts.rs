@@ -4,10 +4,11 @@ use serde_json::json;
 
 use crate::e2e::fixtures::{FAST_PROBES, counting_check, in_waves, members, wait_for_probes};
 use crate::{
-    conformance::{rolling::Deployment, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::Backend,
+        targets::rolling::Deployment,
         test_env::{TestEnv, phase_and_reason, rollout, upgrade},
         wait_until,
     },

@@ -6,15 +6,13 @@ use kube::{ResourceExt, api::ListParams};
 use serde_json::{Value, json};
 
 use crate::{
-    conformance::{
-        rolling::{DaemonSet, Deployment},
-        scenarios::prepare,
-    },
+    conformance::scenarios::prepare,
     support::{
         api_proxy::Intercept,
         assert_contains_all,
         member::{Backend, Member, STATEFUL_SET_PATH},
         pod_log::tag,
+        targets::rolling::{DaemonSet, Deployment},
         test_env::{TestEnv, phase_and_reason, rollout, upgrade},
         wait_until,
     },

@@ -3,15 +3,15 @@
 use serde_json::json;
 
 use crate::{
-    conformance::{
-        Fixture,
-        operator::BookkeeperFixture,
-        rolling::{DaemonSet, Deployment},
-        scenarios::prepare,
-    },
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         member::{Backend, Member},
+        targets::{
+            Fixture,
+            operator::BookkeeperFixture,
+            rolling::{DaemonSet, Deployment},
+        },
         test_env::{TestEnv, phase_and_reason, rollout, upgrade},
         wait_until,
     },

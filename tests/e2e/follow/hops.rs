@@ -6,16 +6,13 @@ use fleetup::sim::remote::{items, text};
 use serde_json::{Value, json};
 
 use super::{file_source, following, wait_for_version};
-use crate::{
-    conformance::{Fixture, cluster::K3s},
-    drivers::cluster::openshift::release,
-    support::{
-        assert_contains_all,
-        http_server::{HttpServer, json_response},
-        member::{Backend, Member},
-        test_env::TestEnv,
-        wait_until,
-    },
+use crate::support::{
+    assert_contains_all,
+    http_server::{HttpServer, json_response},
+    member::{Backend, Member},
+    targets::{Fixture, cluster::K3s, openshift::release},
+    test_env::TestEnv,
+    wait_until,
 };
 
 const K3S_RELEASES: &str = "v1.32.9+k3s1\nv1.33.4+k3s1\nv1.33.5+k3s1\nv1.33.6-rc1+k3s1\nv1.34.3+k3s1\nv1.35.0+k3s1\n";

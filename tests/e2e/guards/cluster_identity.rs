@@ -3,10 +3,11 @@
 use serde_json::json;
 
 use crate::{
-    conformance::{Fixture, cluster::CommandFixture, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         control_plane::kubeconfig,
         member::{Backend, Member},
+        targets::{Fixture, cluster::CommandFixture},
         test_env::{TestEnv, phase_and_reason, rollout, upgrade},
     },
 };

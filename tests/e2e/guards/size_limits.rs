@@ -7,11 +7,12 @@ use tokio::{
 };
 
 use crate::{
-    conformance::{Fixture, cluster::CommandFixture, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         Task, assert_contains_all,
         control_plane::kubeconfig,
         member::{Backend, Member},
+        targets::{Fixture, cluster::CommandFixture},
         test_env::{Daemon, TestEnv, phase_and_reason, rollout, upgrade},
         wait_until,
     },

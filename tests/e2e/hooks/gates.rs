@@ -5,12 +5,13 @@ use serde_json::json;
 
 use super::{calls, env_with_hooks, hook, member, remove, shell_hook, wait_for_call, wait_for_message};
 use crate::{
-    conformance::{Fixture, cluster::CommandFixture, operator::HelmRelease, scenarios::prepare},
+    conformance::scenarios::prepare,
     e2e::fixtures::switched_check,
     support::{
         api_proxy::Intercept,
         assert_contains_all,
         member::{Backend, Member},
+        targets::{Fixture, cluster::CommandFixture, operator::HelmRelease},
         test_env::upgrade,
         wait_until,
     },

@@ -4,11 +4,12 @@ use serde_json::json;
 
 use super::{calls, env_with_hooks, hook, member, remove, shell_hook, wait_for_call, wait_for_message};
 use crate::{
-    conformance::{Fixture, cluster::CommandFixture, scenarios::prepare},
+    conformance::scenarios::prepare,
     support::{
         assert_contains_all,
         control_plane::DAEMON_TOKEN,
         member::Backend,
+        targets::{Fixture, cluster::CommandFixture},
         test_env::{phase_and_reason, upgrade},
     },
 };

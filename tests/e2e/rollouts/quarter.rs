@@ -5,18 +5,16 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use fleetup::sim::remote::items;
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::rolling,
-    support::{
-        assert_contains_all,
-        control_plane::{self, ControlPlane},
-        helm::{Charts, HELM_4, HelmCli},
-        member::Member,
-        programs::ROOT,
-        registry::Registry,
-        test_env::TestEnv,
-        wait_until,
-    },
+use crate::support::{
+    assert_contains_all,
+    control_plane::{self, ControlPlane},
+    helm::{Charts, HELM_4, HelmCli},
+    member::Member,
+    programs::ROOT,
+    registry::Registry,
+    targets::rolling,
+    test_env::TestEnv,
+    wait_until,
 };
 
 /// The name, the installed version and the guide's version of each add-on.

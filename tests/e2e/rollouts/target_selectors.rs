@@ -3,14 +3,12 @@
 use fleetup::sim::{kinds, remote::items, workload};
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::{Fixture, operator::KubeBlocksFixture},
-    support::{
-        assert_contains_all,
-        member::{Backend, Member},
-        test_env::{TestEnv, phase_and_reason, rollout},
-        wait_until,
-    },
+use crate::support::{
+    assert_contains_all,
+    member::{Backend, Member},
+    targets::{Fixture, operator::KubeBlocksFixture},
+    test_env::{TestEnv, phase_and_reason, rollout},
+    wait_until,
 };
 
 const STATEFUL_SETS: &kinds::ResourceKind = &kinds::namespaced("apps/v1", "statefulsets", "StatefulSet");

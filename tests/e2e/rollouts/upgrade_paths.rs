@@ -9,6 +9,7 @@ use crate::{
     support::{
         assert_contains_all,
         member::{Backend, Member},
+        targets::openshift::release,
         test_env::{TestEnv, parse_time, phase_and_reason, rollout, upgrade},
     },
 };
@@ -108,7 +109,7 @@ async fn an_openshift_hop_uses_the_channel_of_its_own_minor_version() {
         openshift::rollout_to("4.20.2", json!({"channel": "stable-4.20"}), json!({"via": ["4.19.5"]})),
     );
     env.run_once(0).await;
-    assert_eq!(openshift::release(&cluster).await.as_deref(), Some("4.20.2"));
+    assert_eq!(release(&cluster).await.as_deref(), Some("4.20.2"));
 }
 
 #[tokio::test]

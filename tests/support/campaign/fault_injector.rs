@@ -21,7 +21,10 @@ use kube::client::Body;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use super::{invariants::InvariantChecker, scenario::Fault};
+use super::{
+    invariants::{InvariantChecker, TargetWrite},
+    scenario::Fault,
+};
 use crate::support::{Task, http_server};
 
 type ProxyResponse = Response<UnsyncBoxBody<Bytes, kube::Error>>;
@@ -135,8 +138,10 @@ impl InjectorState {
             self.checker.count_fault(fault);
             return Ok(error_response(code));
         }
-        if is_write && (head.method == Method::PATCH || path.ends_with("/eviction")) {
-            self.checker.check_write(self.index, writer, &serde_json::from_slice(&body).unwrap()).await;
+        let may_start = is_write && self.checker.driver.is_start_write(head.method.as_str(), &path);
+        if is_write && !["/leases", "/events", "reviews"].iter().any(|part| path.contains(part)) {
+            let (is_patch, body) = (head.method == Method::PATCH, serde_json::from_slice(&body).unwrap_or_default());
+            self.checker.check_write(&TargetWrite { index: self.index, writer, is_patch, may_start, body }).await;
         }
         // The request waits in the server, and takes effect long after its client has given up.
         if fault == Some(Fault::ServerHang) {
@@ -146,8 +151,15 @@ impl InjectorState {
         head.headers.remove("host");
         let upstream = self.checker.members[self.index].client.send(Request::from_parts(head, Body::from(body)));
         let response = upstream.await.map_err(io::Error::other)?;
-        if is_write && response.status().is_success() && path.contains("/leases") {
-            self.checker.state().lease_holders.insert(self.index, if is_delete { "nobody" } else { writer }.into());
+        if is_write && response.status().is_success() {
+            let mut state = self.checker.state();
+            if may_start {
+                state.started.insert(self.index);
+            } else if path.contains("/leases") && is_delete {
+                state.lease_holders.remove(&self.index);
+            } else if path.contains("/leases") {
+                state.lease_holders.insert(self.index, writer.into());
+            }
         }
         if is_write
             && response.status().is_success()

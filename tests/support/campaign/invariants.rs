@@ -1,24 +1,25 @@
 //! Checks the safety invariants by observing the clusters. The checker shares no code with the daemon.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::{Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
-use fleetup::sim::remote::{is_true, items, text};
+use fleetup::sim::remote::{items, text};
 use serde_json::Value;
 
-use super::scenario::{CLUSTERS, MAX_CONCURRENT, NEW, OLD};
+use super::{
+    driver::Driver,
+    scenario::{CLUSTERS, MAX_CONCURRENT},
+};
 use crate::support::{
     member::{Member, STATEFUL_SET_PATH},
-    pod_log::PodHistory,
     test_env::upgrade,
 };
 
 /// The longest time from the daemon's last read of the fleet file to the arrival of its write, on a busy machine.
 const MAX_WRITE_DELAY: Duration = Duration::from_millis(1500);
-const UPGRADE_ANNOTATION: &str = "fleetup.io/upgrade";
 
 /// What the checker has recorded in one scenario.
 #[derive(Default)]
@@ -29,30 +30,36 @@ pub struct CheckerState {
     pub frozen_since: Option<Instant>,
     pub paused_since: Option<Instant>,
     pub has_second_daemon: bool,
-    /// For each cluster, the daemon that last wrote the Lease.
+    /// For each cluster whose Lease is held, the daemon that last wrote the Lease.
     pub lease_holders: HashMap<usize, String>,
+    /// The indexes of the clusters that have accepted a start write.
+    pub started: BTreeSet<usize>,
     /// The index of the cluster that was last written to.
     pub last_written_cluster: usize,
 }
 
 /// Checks each write of a scenario, and the final state of its clusters.
 pub struct InvariantChecker {
+    pub driver: Driver,
     pub members: Vec<Member>,
     pub crashing_cluster: Option<&'static str>,
     pub state: Mutex<CheckerState>,
 }
 
-fn tag(spec: &Value) -> &str {
-    text(&spec["containers"][0]["image"]).rsplit(':').next().unwrap()
+/// A request that changes a target.
+pub struct TargetWrite<'a> {
+    /// The index of the cluster.
+    pub index: usize,
+    /// The daemon that has sent the request.
+    pub writer: &'a str,
+    pub is_patch: bool,
+    /// See [`Driver::is_start_write`].
+    pub may_start: bool,
+    pub body: Value,
 }
 
-async fn is_healthy_on(member: &Member, version: &str) -> bool {
-    let is_healthy = |pod: &&Value| {
-        tag(&pod["spec"]) == version
-            && is_true(&pod["status"], "Ready")
-            && pod["metadata"]["deletionTimestamp"].is_null()
-    };
-    items(&member.get("api/v1/pods").await["items"]).filter(is_healthy).count() == 3
+fn has_taken_effect(since: Option<Instant>) -> bool {
+    since.is_some_and(|since| since.elapsed() > MAX_WRITE_DELAY)
 }
 
 impl InvariantChecker {
@@ -71,135 +78,136 @@ impl InvariantChecker {
         }
     }
 
-    /// Checks a patch or an eviction from the daemon `writer`, before the request is forwarded.
-    pub async fn check_write(&self, index: usize, writer: &str, body: &Value) {
-        let member = &self.members[index];
-        let name = CLUSTERS[index];
-        let (holder, is_frozen, is_paused, stores) = {
-            let mut state = self.state();
-            state.last_written_cluster = index;
-            let is_frozen = state.frozen_since.is_some_and(|since| since.elapsed() > MAX_WRITE_DELAY);
-            let is_paused =
-                writer == "ours" && state.paused_since.is_some_and(|since| since.elapsed() > MAX_WRITE_DELAY);
-            (state.lease_holders.get(&index).cloned(), is_frozen, is_paused, 1 + usize::from(state.has_second_daemon))
-        };
-        let set = member.get(STATEFUL_SET_PATH).await;
-        let is_eviction = body["deleteOptions"].is_object();
-        let precondition = if is_eviction {
-            &body["deleteOptions"]["preconditions"]["uid"]
-        } else {
-            &body["metadata"]["resourceVersion"]
-        };
-        self.require(precondition.is_string(), format!("{name}: a write has no precondition"));
-        if !is_eviction && *precondition != set["metadata"]["resourceVersion"] {
-            // The API server will refuse this patch with a conflict.
+    /// `pause --all` holds only the daemons of the first store.
+    pub(super) fn is_paused(&self, writer: &str) -> bool {
+        writer == "ours" && has_taken_effect(self.state().paused_since)
+    }
 
-            return;
+    async fn is_upgraded(&self, index: usize) -> bool {
+        self.driver.is_on(&self.members[index], self.driver.new_version()).await
+    }
+
+    /// Checks a write before the request is forwarded.
+    pub async fn check_write(&self, write: &TargetWrite<'_>) {
+        let &TargetWrite { index, writer, is_patch, may_start, ref body } = write;
+        let name = CLUSTERS[index];
+        self.state().last_written_cluster = index;
+        let resource_version = &body["metadata"]["resourceVersion"];
+        let has_test = items(body).any(|operation| operation["op"] == "test");
+        let has_precondition = resource_version.is_string() || has_test;
+        self.require(!is_patch || has_precondition, format!("{name}: a patch has no precondition: {body}"));
+        if self.driver == Driver::StatefulSet {
+            let set = self.members[index].get(STATEFUL_SET_PATH).await;
+            if is_patch && *resource_version != set["metadata"]["resourceVersion"] {
+                // The API server will refuse this patch with a conflict.
+                return;
+            }
+            self.check_stateful_set_write(write, &set).await;
         }
         self.require(name != "frozen", "frozen: the cluster was written to under a freeze");
-        self.require(holder.as_deref() == Some(writer), format!("{name}: {writer} wrote without the Lease"));
-        let moves = is_eviction || body["spec"]["template"].is_object();
-        self.require(
-            !(moves && is_paused),
-            format!("{name}: a pod or the template was changed while everything was paused"),
-        );
-        let current_version = tag(&set["spec"]["template"]["spec"]);
-        match tag(&body["spec"]["template"]["spec"]) {
-            NEW if current_version == OLD => {
-                self.require(!is_frozen, format!("{name}: the upgrade was started under a freeze"));
-                self.require(
-                    set["metadata"]["generation"] == 1,
-                    format!("{name}: the upgrade was started a second time"),
-                );
-                let is_due = index == 0 || is_healthy_on(&self.members[0], NEW).await;
-                self.require(is_due, format!("{name}: the upgrade was started ahead of the canary"));
-                let mut moving = 0;
-                for other in &self.members {
-                    let other_set = other.get(STATEFUL_SET_PATH).await;
-                    if other_set["metadata"]["annotations"][UPGRADE_ANNOTATION].is_string() {
-                        moving += 1;
-                    }
-                }
-                self.require(
-                    moving < MAX_CONCURRENT * stores,
-                    format!("{name}: the upgrade was started with no slot free"),
-                );
-            }
-            OLD => self.require(self.crashing_cluster == Some(name), format!("{name}: a good version was rolled back")),
-            _ if body["spec"]["updateStrategy"].is_object() => {
-                self.require(
-                    is_healthy_on(member, current_version).await,
-                    format!("{name}: the update strategy was restored before the pods were healthy"),
-                );
-            }
-            _ => {}
+        let holds_lease = self.state().lease_holders.get(&index).is_some_and(|holder| holder == writer);
+        self.require(holds_lease, format!("{name}: {writer} wrote without the Lease: {body}"));
+        if may_start && !self.state().started.contains(&index) {
+            self.check_start(index, writer).await;
+        }
+    }
+
+    async fn check_start(&self, index: usize, writer: &str) {
+        let (is_frozen, started, stores) = {
+            let state = self.state();
+            (has_taken_effect(state.frozen_since), state.started.clone(), 1 + usize::from(state.has_second_daemon))
+        };
+        let is_paused = self.is_paused(writer);
+        let mut moving = 0;
+        for other in started {
+            let is_leased = self.state().lease_holders.contains_key(&other);
+            moving += usize::from(is_leased && !self.is_upgraded(other).await);
+        }
+        for (holds, violation) in [
+            (!is_frozen, "under a freeze"),
+            (!is_paused, "while everything was paused"),
+            (index == 0 || self.is_upgraded(0).await, "ahead of the canary"),
+            (moving < MAX_CONCURRENT * stores, "with no slot free"),
+        ] {
+            self.require(holds, format!("{}: the upgrade was started {violation}", CLUSTERS[index]));
         }
     }
 
     /// Whether the clusters show no more work to be done.
-    pub async fn is_rollout_over(&self) -> bool {
-        let mut moved = 0;
-        let mut has_failed = false;
-        for member in &self.members {
-            let metadata = member.get(STATEFUL_SET_PATH).await["metadata"].take();
-            if metadata["annotations"][UPGRADE_ANNOTATION].is_string() {
-                return false;
-            }
-            moved += usize::from(metadata["generation"] != 1);
-            has_failed |= metadata["annotations"]["fleetup.io/failed"].is_string();
-        }
-        has_failed || moved == CLUSTERS.len() - 1
+    pub fn is_rollout_over(&self) -> bool {
+        let CheckerState { lease_holders, started, .. } = &*self.state();
+        let has_failed = started.iter().any(|index| Some(CLUSTERS[*index]) == self.crashing_cluster);
+        lease_holders.is_empty() && (has_failed || started.len() == CLUSTERS.len() - 1)
     }
 
-    pub fn check_waits_have_reasons(&self, status: &Value) {
-        for upgrade in items(&status["rollouts"][0]["upgrades"]).filter(|upgrade| upgrade["phase"] == "Pending") {
-            self.require(
-                upgrade["reason"] != "" && upgrade["message"] != "",
-                format!("{}: the upgrade is pending with no reason", upgrade["cluster"]),
-            );
+    /// Checks that every wait has a reason, and that the status shows no upgrade as done before it is.
+    pub async fn check_status(&self, status: &Value) {
+        for (index, name) in CLUSTERS.into_iter().enumerate() {
+            let upgrade = upgrade(status, name);
+            match text(&upgrade["phase"]) {
+                "Pending" => self.require(
+                    upgrade["reason"] != "" && upgrade["message"] != "",
+                    format!("{name}: the upgrade is pending with no reason"),
+                ),
+                "Upgraded" | "UpToDate" => self.require(
+                    self.is_upgraded(index).await,
+                    format!("{name}: the status shows a success, and the target is not on the version"),
+                ),
+                _ => {}
+            }
         }
     }
 
     /// Checks the clusters after the rollout has ended. `attempts` and `counted` are the totals of all stores.
-    pub async fn check_final_state(&self, pods: &[PodHistory], status: &Value, attempts: &[Value], counted: f64) {
-        let mut moved = 0.0;
-        for (member, history) in self.members.iter().zip(pods) {
+    pub async fn check_final_state(&self, status: &Value, attempts: &[Value], counted: f64) {
+        let started = self.state().started.clone();
+        let (old, new) = (self.driver.old_version(), self.driver.new_version());
+        for (index, member) in self.members.iter().enumerate() {
             let name = member.name.as_str();
-            let set = member.get(STATEFUL_SET_PATH).await;
-            let was_moved = set["metadata"]["generation"] != 1;
-            let (version, evicted, expected_results, phases): (_, &[&str], &[&str], _) = if !was_moved {
-                (OLD, &[], &[], ["Pending"; 2])
-            } else if self.crashing_cluster == Some(name) {
-                (OLD, &["cart-2@1.0.0", "cart-2@1.1.0"], &["rolled_back"], ["RolledBack", "Failed"])
+            let was_moved = started.contains(&index);
+            let (version, expected_results, phases): (_, &[&str], _) = if !was_moved {
+                (Some(old), &[], ["Pending"; 2])
+            } else if self.crashing_cluster != Some(name) {
+                (Some(new), &["succeeded"], ["Upgraded", "UpToDate"])
+            } else if self.driver.rolls_back() {
+                (Some(old), &["rolled_back"], ["RolledBack", "Failed"])
             } else {
-                (NEW, &["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"], &["succeeded"], ["Upgraded", "UpToDate"])
+                (None, &["failed"], ["Failed"; 2])
             };
-            moved += f64::from(was_moved);
-            let results: Vec<_> = attempts
-                .iter()
-                .filter(|attempt| attempt["cluster"] == name)
-                .map(|attempt| text(&attempt["result"]))
-                .collect();
+            let own_attempts = attempts.iter().filter(|attempt| attempt["cluster"] == name);
+            let results: Vec<_> = own_attempts.map(|attempt| text(&attempt["result"])).collect();
             let reported = upgrade(status, name);
-            let strategy = &set["spec"]["updateStrategy"]["type"];
-            for (holds, violation) in [
-                (
-                    was_moved || name == "frozen" || self.crashing_cluster.is_some(),
-                    "the cluster was never upgraded".into(),
-                ),
-                (is_healthy_on(member, version).await, format!("the pods are not healthy on {version}")),
-                (history.taken_down == evicted, format!("a needless or missing eviction: {:?}", history.taken_down)),
-                (history.max_unavailable <= 1, format!("{} pods were down at once", history.max_unavailable)),
-                (
-                    strategy == "RollingUpdate" && set["metadata"]["annotations"][UPGRADE_ANNOTATION].is_null(),
-                    "the update strategy or the annotation was not cleaned up".into(),
-                ),
-                (results == expected_results, format!("the results of its attempts are {results:?}")),
-                (phases.contains(&text(&reported["phase"])), format!("the status says {reported}")),
-            ] {
-                self.require(holds, format!("{name}: {violation}"));
+            let may_stay = name == "frozen" || self.crashing_cluster.is_some();
+            self.require(was_moved || may_stay, format!("{name}: the cluster was never upgraded"));
+            self.require(results == expected_results, format!("{name}: the results of its attempts are {results:?}"));
+            self.require(phases.contains(&text(&reported["phase"])), format!("{name}: the status says {reported}"));
+            if let Some(version) = version {
+                let is_on_version = self.driver.is_on(member, version).await;
+                self.require(is_on_version, format!("{name}: the target is not on {version}"));
+            }
+            if version == Some(new) {
+                let is_once = self.driver.was_requested_once(member).await;
+                self.require(is_once, format!("{name}: the upgrade was not requested exactly once"));
             }
         }
+        let moved = started.len() as f64;
         self.require(counted == moved, format!("{moved} clusters were moved, and {counted} results counted"));
+    }
+
+    /// Checks the lines `CLUSTER MOMENT` that the hooks have written.
+    pub fn check_hooks(&self, log: &str) {
+        let started = self.state().started.clone();
+        for (index, name) in CLUSTERS.into_iter().enumerate() {
+            let moments: Vec<_> = log.lines().filter_map(|line| line.strip_prefix(&format!("{name} "))).collect();
+            let attempt: &[&str] = match started.contains(&index) {
+                false => &[],
+                true if self.crashing_cluster == Some(name) => &["before", "finally"],
+                true => &["before", "after", "finally"],
+            };
+            // Each attempt that was withdrawn before its start has run `before` and `finally`.
+            let withdrawn = moments.strip_suffix(attempt);
+            let is_right = withdrawn.is_some_and(|all| all.chunks(2).all(|pair| pair == ["before", "finally"]));
+            self.require(is_right, format!("{name}: the hooks ran as {moments:?}"));
+        }
     }
 }

@@ -3,17 +3,19 @@
 //!
 //! A seed fixes the fleet, the faults, their order and their timing. How threads interleave is up to the machine.
 
+pub mod driver;
 mod fault_injector;
 mod invariants;
 mod runner;
 pub mod scenario;
+mod stateful_set;
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use fleetup::sim::{
-    remote::{items, text},
-    workload,
+    kinds,
+    remote::{self, items, text},
 };
 use futures::{StreamExt, future::join_all, stream};
 use serde_json::{Value, json};
@@ -26,10 +28,11 @@ use tokio::{
 };
 
 use self::{
+    driver::Driver,
     fault_injector::FaultInjector,
     invariants::InvariantChecker,
     runner::ScenarioRunner,
-    scenario::{ACTORS, CLUSTERS, Fault, Guard, NEW, OLD, Scenario},
+    scenario::{ACTORS, CLUSTERS, Fault, Guard, Scenario},
 };
 use super::{
     WAIT_TIMEOUT,
@@ -101,18 +104,28 @@ pub async fn run_campaign(
 }
 
 async fn start_member(backend: Backend, scenario: &Scenario, name: &str) -> Member {
-    let member = Member::running(backend, name, OLD).await;
-    if scenario.has_budgets {
-        member.create("apis/policy/v1/poddisruptionbudgets", workload::disruption_budget("cart", 1)).await;
+    let driver = scenario.driver;
+    let member = if driver == Driver::StatefulSet && !scenario.has_budgets {
+        Member::running(backend, name, driver.old_version()).await
+    } else {
+        let member = Member::empty(backend, name).await;
+        driver.install(&member).await;
+        member
+    };
+    if driver == Driver::EmbeddedCluster {
+        // Two clusters with the fixture's id would be one target.
+        let installations = member.remote(kinds::INSTALLATION);
+        let first = installations.list().await.unwrap().remove(0);
+        installations.patch(remote::name(&first), json!({"spec": {"clusterID": name}})).await.unwrap();
     }
     member.inject(|faults| {
         // Pods are only down at once if the first is still starting when a busy daemon evicts the second.
         faults.pod_start_ms = if scenario.disabled_guard == Some(Guard::OnePodAtATime) { 3000 } else { 300 };
         faults.pod_stop_ms = 50;
-        if scenario.crashing_cluster == Some(name) {
-            faults.crashing.insert(NEW.into());
-        }
     });
+    if scenario.crashing_cluster == Some(name) {
+        driver.make_faulty(&member);
+    }
     member
 }
 
@@ -136,7 +149,7 @@ async fn status_of(daemon: &Daemon<'_>) -> Value {
 async fn status_if_ended(runner: &ScenarioRunner<'_>) -> Option<Value> {
     let daemon = &runner.daemons[runner.leader().await];
     let status = status_of(daemon).await;
-    runner.checker.check_waits_have_reasons(&status);
+    runner.checker.check_status(&status).await;
     if status["paused"].is_object() {
         // The daemon has found the second daemon's work and paused. A person would inspect the fleet, and then resume.
         runner::send_command(daemon, "resume").await;
@@ -178,14 +191,14 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
     let mut rng = Rng::with_seed(!scenario.seed);
     let members = join_all(CLUSTERS.map(|name| start_member(backend, &scenario, name))).await;
     let pod_logs = join_all(members.iter().map(Member::log_pods)).await;
-    let checker =
-        Arc::new(InvariantChecker { members, crashing_cluster: scenario.crashing_cluster, state: Default::default() });
+    let Scenario { driver, crashing_cluster, .. } = scenario;
+    let checker = Arc::new(InvariantChecker { driver, members, crashing_cluster, state: Default::default() });
     let requests = watch::Sender::new(0);
     let injectors = join_all(
         (0..CLUSTERS.len()).map(|index| FaultInjector::start(index, checker.clone(), requests.clone(), rng.fork())),
     )
     .await;
-    let env = runner::create_env(&checker, &injectors, scenario.disabled_guard);
+    let env = runner::create_env(&checker, &injectors, &scenario);
     let mut stores = vec![("ours".to_owned(), None)];
     if scenario.uses_postgres {
         let database = Database::create().await;
@@ -209,12 +222,12 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
         let due = *requests.borrow() + fault.after_requests;
         timeout(WAIT_TIMEOUT, requests.subscribe().wait_for(|count| *count >= due)).await.ok();
         // A fault after the end of the rollout would prove nothing.
-        if checker.is_rollout_over().await {
+        if checker.is_rollout_over() {
             break;
         }
         runner.inject(fault).await;
     }
-    let deadline = Instant::now() + 2 * WAIT_TIMEOUT;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     while status_if_ended(&runner).await.is_none() && Instant::now() < deadline && checker.state().violations.is_empty()
     {
         sleep(Duration::from_millis(250)).await;
@@ -232,8 +245,13 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
             attempts.extend(items(&history["attempts"]).cloned());
         }
         let status = wait_until(async || leader.status().await, |status| status["rollouts"].is_array()).await;
-        let histories = join_all(pod_logs.iter().map(|log| log.history())).await;
-        checker.check_final_state(&histories, &status, &attempts, counted).await;
+        checker.check_final_state(&status, &attempts, counted).await;
+        if driver == Driver::StatefulSet {
+            checker.check_final_stateful_sets(&join_all(pod_logs.iter().map(|log| log.history())).await).await;
+        }
+        if scenario.has_hooks {
+            checker.check_hooks(&env.read("hooks"));
+        }
     }
     drop(runner);
 
@@ -254,7 +272,10 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
         recorded.fired.insert(format!("{:?}", Fault::HungPlugin), hangs);
     }
     let logs = if recorded.violations.is_empty() { String::new() } else { format!("{scenario:?}\n{log}\n") };
-    let violations =
-        recorded.violations.iter().map(|violation| format!("seed {}: {violation}", scenario.seed)).collect();
+    let violations = recorded
+        .violations
+        .iter()
+        .map(|violation| format!("seed {}, {driver:?}: {violation}", scenario.seed))
+        .collect();
     Report { runs: 1, violations, fired: recorded.fired, logs }
 }

@@ -9,7 +9,7 @@ use tokio::time::{Duration, sleep};
 use super::{
     fault_injector::FaultInjector,
     invariants::InvariantChecker,
-    scenario::{CLUSTERS, Fault, Guard, MAX_CONCURRENT, NEW, Scenario, ScheduledFault},
+    scenario::{CLUSTERS, Fault, Guard, MAX_CONCURRENT, Scenario, ScheduledFault},
 };
 use crate::support::{
     control_plane,
@@ -50,7 +50,8 @@ pub async fn send_command(daemon: &Daemon<'_>, verb: &str) {
     wait_until(send, |response| response.as_ref().is_ok_and(|response| response.status().is_success())).await.unwrap();
 }
 
-pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector], disabled_guard: Option<Guard>) -> TestEnv {
+pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector], scenario: &Scenario) -> TestEnv {
+    let &Scenario { driver, disabled_guard, .. } = scenario;
     let mut env = TestEnv::empty();
     env.write("plugin", PLUGIN);
     fs::set_permissions(env.path("plugin"), fs::Permissions::from_mode(0o755)).unwrap();
@@ -74,9 +75,23 @@ pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector], disab
     } else {
         json!([{"name": "canary", "selector": "env=canary", "soak": "1s"}, {"name": "prod"}])
     };
+    let rollback = if driver.rolls_back() { "auto" } else { "manual" };
     let settings =
-        json!({"waves": waves, "maxConcurrent": MAX_CONCURRENT, "rollback": "auto", "progressDeadline": "20s"});
-    env.write_fleet(&[rollout(NEW, settings)]);
+        json!({"waves": waves, "maxConcurrent": MAX_CONCURRENT, "rollback": rollback, "progressDeadline": "20s"});
+    let mut rollout = rollout(driver.new_version(), settings);
+    rollout["driver"] = driver.settings();
+    if scenario.has_hooks {
+        for moment in ["before", "after", "finally"] {
+            let script = format!("echo {{{{ cluster.name }}}} {moment} >>hooks; sleep 0.3");
+            rollout["hooks"][moment] = json!([{"name": moment, "run": ["sh", "-c", script]}]);
+        }
+    }
+    if scenario.follows {
+        env.write("versions", driver.new_version());
+        let follow = json!({"command": {"run": ["cat", "versions"]}, "range": "*", "minAge": "0s", "every": "500ms"});
+        json_patch::merge(&mut rollout, &json!({"version": null, "follow": follow}));
+    }
+    env.write_fleet(&[rollout]);
     env
 }
 
@@ -134,6 +149,25 @@ impl<'a> ScenarioRunner<'a> {
                     fleet["freezes"].as_array_mut().unwrap().pop();
                     fleet["removed"] = json!([format!("freeze/{name}")]);
                 });
+            }
+            // A daemon that has not stored the earlier file cannot know of the freeze.
+            Fault::DroppedGuard if self.second_daemon.is_some() => return,
+            Fault::DroppedGuard => {
+                let guarded = env.read("fleet.yaml");
+                env.edit_fleet(|fleet| json_patch::merge(fleet, &json!({"freezes": null})));
+                sleep(duration + Duration::from_secs(3)).await;
+                env.write("fleet.yaml", guarded);
+            }
+            // To a daemon that has not read the source yet, the old version would be the newest.
+            Fault::BrokenSource if self.second_daemon.is_some() => return,
+            Fault::BrokenSource => {
+                if self.rng.bool() {
+                    env.write("versions", self.scenario.driver.old_version());
+                } else {
+                    fs::remove_file(env.path("versions")).unwrap();
+                }
+                sleep(duration).await;
+                env.write("versions", self.scenario.driver.new_version());
             }
             Fault::KillSwitch => {
                 // The commands go through a standby, if there is one.

@@ -5,8 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use strum::{EnumIter, IntoEnumIterator};
 
-pub const OLD: &str = "1.0.0";
-pub const NEW: &str = "1.1.0";
+use super::driver::Driver;
 
 /// The first cluster is the canary, and the last cluster is under a freeze throughout.
 pub const CLUSTERS: [&str; 5] = ["canary", "prod-1", "prod-2", "prod-3", "frozen"];
@@ -56,6 +55,10 @@ pub enum Fault {
     /// A second daemon with a store of its own.
     SecondDaemon,
     LostDatabase,
+    /// An edit that drops the freeze of the frozen cluster without saying so, and a later edit that restores it.
+    DroppedGuard,
+    /// The source that the rollout follows lists only the old version, or fails.
+    BrokenSource,
 }
 
 /// A fault with its start and its duration.
@@ -73,7 +76,11 @@ pub struct Scenario {
     pub seed: u64,
     /// Whether two replicas run on PostgreSQL, in place of one daemon on SQLite.
     pub uses_postgres: bool,
+    pub driver: Driver,
     pub has_budgets: bool,
+    pub has_hooks: bool,
+    /// Whether the rollout has `follow` in place of `version`.
+    pub follows: bool,
     /// The cluster in which the new version crashes.
     pub crashing_cluster: Option<&'static str>,
     pub faults: Vec<ScheduledFault>,
@@ -97,10 +104,21 @@ impl Scenario {
         let kinds = Fault::iter().collect::<Vec<_>>();
         // Consecutive seeds cover every kind of fault as the first fault, which always comes before the rollout ends.
         let first = kinds[seed as usize % kinds.len()];
+        // The numbers of faults and of drivers have no common divisor, so consecutive seeds also cover every pair.
+        let drivers = Driver::iter().collect::<Vec<_>>();
+        let driver = drivers[seed as usize % drivers.len()];
+        let follows = first == Fault::BrokenSource || rng.u8(..4) == 0;
         let uses_postgres = first == Fault::LostDatabase || rng.u8(..5) == 0;
         let others: Vec<_> =
             (0..7).map(|_| if rng.u8(..6) == 0 { Fault::Kill } else { kinds[rng.usize(..kinds.len())] }).collect();
-        let chosen = [first].into_iter().chain(others).filter(|fault| uses_postgres || *fault != Fault::LostDatabase);
+        // A driver that cannot roll back records no failure in the cluster, so two stores would not agree on the result.
+        let may_crash = driver.rolls_back() || (first != Fault::SecondDaemon && !others.contains(&Fault::SecondDaemon));
+        let crashing_cluster = (may_crash && rng.u8(..4) == 0).then(|| CLUSTERS[rng.usize(..4)]);
+        let chosen = [first].into_iter().chain(others).filter(|fault| match fault {
+            Fault::LostDatabase => uses_postgres,
+            Fault::BrokenSource => follows,
+            _ => true,
+        });
         let mut faults = Vec::new();
         for (index, fault) in chosen.enumerate() {
             // One fault in six lasts longer than a request's timeout and a leader's term.
@@ -108,13 +126,23 @@ impl Scenario {
             let after_requests = rng.u64(1..25) + if index == 0 { 40 } else { 0 };
             faults.push(ScheduledFault { fault, after_requests, duration });
         }
-        let crashing_cluster = if rng.u8(..4) == 0 { Some(CLUSTERS[rng.usize(..4)]) } else { None };
-        Self { seed, uses_postgres, has_budgets: rng.bool(), crashing_cluster, faults, disabled_guard: None }
+        let (has_budgets, has_hooks) = (rng.bool(), rng.u8(..3) == 0);
+        Self {
+            seed,
+            uses_postgres,
+            driver,
+            has_budgets,
+            has_hooks,
+            follows,
+            crashing_cluster,
+            faults,
+            disabled_guard: None,
+        }
     }
 
-    /// The seed's scenario on SQLite, with every fault replaced by a kill.
+    /// The seed's scenario for a StatefulSet on SQLite, with every fault replaced by a kill.
     pub fn kills_only(seed: u64) -> Self {
-        let mut scenario = Self { uses_postgres: false, ..Self::new(seed) };
+        let mut scenario = Self { uses_postgres: false, driver: Driver::StatefulSet, ..Self::new(seed) };
         for scheduled in &mut scenario.faults {
             scheduled.fault = Fault::Kill;
         }

@@ -264,6 +264,7 @@ fn health_blockers(upgrade: &Upgrade, status: &TargetStatus, context: DecisionCo
     // would have.
     if upgrade.orphan != Some(OrphanState::Finishing) {
         waits.extend(status.unhealthy.as_ref().map(|wait| with_recovery_hint(wait, status, context)));
+        waits.extend(failed_elsewhere(upgrade, status));
     }
     waits.extend(context.preflight.unhealthy.iter().cloned());
     if upgrade.rollback_failed && !is_healthy_on_version(status, context.preflight) {
@@ -271,6 +272,21 @@ fn health_blockers(upgrade: &Upgrade, status: &TargetStatus, context: DecisionCo
         waits.push(Wait::new(Reason::RollbackFailed, message));
     }
     waits
+}
+
+/// Marks a target that has broken half-way to the version, in an upgrade by a person or by another store. That counts
+/// against the version, although this run has no failure of its own.
+fn failed_elsewhere(upgrade: &Upgrade, status: &TargetStatus) -> Option<Wait> {
+    let is_broken = status.unhealthy.as_ref().is_some_and(|wait| wait.reason == Reason::Unhealthy);
+    let is_half_way = matches!(status.position, VersionPosition::Partway { .. });
+    if !is_broken || !is_half_way || upgrade.has_changed_version() || upgrade.retry().is_some() {
+        return None;
+    }
+    let message = format!(
+        "an earlier upgrade to {} has stopped half-way; repair the target, or run `fleetup retry --allow-unhealthy` or `fleetup skip`",
+        upgrade.hop_version()
+    );
+    Some(Wait::new(Reason::ClusterFailing, message))
 }
 
 /// Adds what to do to the wait of a target that a version has broken, because such a target does not recover by itself.

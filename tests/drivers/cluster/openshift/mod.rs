@@ -7,27 +7,17 @@ mod requests;
 mod surge_and_drain;
 
 use fleetup::sim::{
-    remote::{self, JsonApi, text},
+    remote::{self, JsonApi},
     standins::openshift::OpenShift,
 };
 use serde_json::{Value, json};
 
 use crate::support::{
     member::{Backend, Member},
+    targets::openshift::release,
     test_env::{TestEnv, phase_and_reason, rollout, upgrade},
     wait_until,
 };
-
-/// The release that the control plane and every node run, read without fleetup.
-pub async fn release(cluster: &OpenShift) -> Option<String> {
-    let newest = cluster.versions.get("version").await.unwrap()["status"]["history"][0].take();
-    let version = text(&newest["version"]);
-    let nodes = cluster.nodes.list().await.unwrap();
-    let has_release = |node: &Value| {
-        text(&node["metadata"]["annotations"]["machineconfiguration.openshift.io/currentConfig"]).ends_with(version)
-    };
-    (newest["state"] == "Completed" && nodes.iter().all(has_release)).then(|| version.to_owned())
-}
 
 /// A rollout with these driver settings, and `extra` merged over it.
 pub fn rollout_to(version: &str, settings: Value, extra: Value) -> Value {

@@ -11,12 +11,10 @@ use fleetup::sim::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::operator::recipe,
-    support::{
-        member::{Backend, Member},
-        test_env::{TestEnv, rollout},
-    },
+use crate::support::{
+    member::{Backend, Member},
+    targets::operator::recipe,
+    test_env::{TestEnv, rollout},
 };
 
 /// Creates the object `cart`, lets its operator reconcile it, and writes a rollout to `version` from the recipe in

@@ -8,18 +8,16 @@ mod rollbacks;
 use kube::api::ListParams;
 use serde_json::{Value, json};
 
-use crate::{
-    conformance::{
+use crate::support::{
+    api_proxy::{ApiProxy, Intercept},
+    member::{Backend, Member},
+    pod_log,
+    targets::{
         Fixture,
         images::{App, add_workload, images, path},
     },
-    support::{
-        api_proxy::{ApiProxy, Intercept},
-        member::{Backend, Member},
-        pod_log,
-        test_env::{Daemon, TestEnv, phase_and_reason, rollout, upgrade},
-        wait_until,
-    },
+    test_env::{Daemon, TestEnv, phase_and_reason, rollout, upgrade},
+    wait_until,
 };
 
 const API: &str = "deployment/api";

@@ -4,14 +4,12 @@ use fleetup::sim::workload;
 use serde_json::json;
 
 use super::{API, DB, REPORT, Shop, WEB, scaled_to_zero, wait_for_message};
-use crate::{
-    conformance::{images::images, rolling::add_nodes},
-    support::{
-        api_proxy::Intercept,
-        assert_contains_all,
-        test_env::{TestEnv, upgrade},
-        wait_until,
-    },
+use crate::support::{
+    api_proxy::Intercept,
+    assert_contains_all,
+    targets::{images::images, rolling::add_nodes},
+    test_env::{TestEnv, upgrade},
+    wait_until,
 };
 
 #[tokio::test]

@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use super::{API, DB, REPORT, Shop, WEB, wait_for_message};
 use crate::{
-    conformance::images::images,
     drivers::workload::images::digest,
     support::{
         api_proxy::Intercept,
         assert_contains_all,
         registry::Registry,
+        targets::images::images,
         test_env::{TestEnv, upgrade},
         wait_until,
         webhook::Webhook,

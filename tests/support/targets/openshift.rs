@@ -1,10 +1,21 @@
 //! The fixture for the driver `openshift`.
 
-use fleetup::sim::standins::openshift::OpenShift;
+use fleetup::sim::{remote::text, standins::openshift::OpenShift};
 use serde_json::{Value, json};
 
 use super::Fixture;
-use crate::{drivers::cluster::openshift::release, support::member::Member};
+use crate::support::member::Member;
+
+/// The release that the control plane and every node run, read without fleetup.
+pub async fn release(cluster: &OpenShift) -> Option<String> {
+    let newest = cluster.versions.get("version").await.unwrap()["status"]["history"][0].take();
+    let version = text(&newest["version"]);
+    let nodes = cluster.nodes.list().await.unwrap();
+    let has_release = |node: &Value| {
+        text(&node["metadata"]["annotations"]["machineconfiguration.openshift.io/currentConfig"]).ends_with(version)
+    };
+    (newest["state"] == "Completed" && nodes.iter().all(has_release)).then(|| version.to_owned())
+}
 
 /// An OpenShift cluster with stand-in operators.
 pub struct ClusterVersion;
