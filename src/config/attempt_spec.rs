@@ -133,7 +133,7 @@ where
 {
     let mut value = json!(spec);
     fill("", &mut value, values, mode_of)?;
-    serde_json::from_value(value).map_err(invalid)
+    T::deserialize(&value).map_err(invalid)
 }
 
 fn invalid(error: impl ToString) -> Wait {

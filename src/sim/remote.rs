@@ -9,6 +9,7 @@ use kube::{
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams},
     runtime::{WatchStreamExt, watcher},
 };
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -49,7 +50,7 @@ impl JsonApi {
         let status = object["status"].take();
         let identity = json!({"apiVersion": self.kind.api_version, "kind": self.kind.name, "metadata": {"name": name}, "status": null});
         json_patch::merge(&mut object, &identity);
-        let object = serde_json::from_value(object).map_err(kube::Error::SerdeError)?;
+        let object = DynamicObject::deserialize(&object).map_err(kube::Error::SerdeError)?;
         self.api.create(&PostParams::default(), &object).await?;
         if status.is_null() { Ok(()) } else { self.patch_status(name, status).await }
     }
@@ -71,7 +72,7 @@ impl JsonApi {
             return Ok(false);
         }
         // A merge patch would drop the nulls in lists, some of which a schema requires.
-        let mut updated: DynamicObject = serde_json::from_value(object.clone()).map_err(kube::Error::SerdeError)?;
+        let mut updated = DynamicObject::deserialize(object).map_err(kube::Error::SerdeError)?;
         updated.data["status"] = merged;
         self.api.replace_status(name(object), &PostParams::default(), &updated).await.map(|_| true)
     }

@@ -7,7 +7,7 @@ use k8s_openapi::{
     api::{apps::v1::StatefulSet, core::v1::Namespace},
 };
 use kube::{Api, Client, Resource, api::PostParams, runtime::wait::await_condition};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 /// Returns a StatefulSet whose only container has the set's name. The pods are bound to a node, so they terminate gracefully.
@@ -32,7 +32,7 @@ pub fn disruption_budget(app: &str, max_unavailable: u32) -> Value {
 }
 
 pub async fn namespace(client: &Client, name: &str) -> anyhow::Result<Namespace> {
-    let object = serde_json::from_value(json!({"metadata": {"name": name}}))?;
+    let object = Namespace::deserialize(&json!({"metadata": {"name": name}}))?;
     Ok(Api::all(client.clone()).create(&PostParams::default(), &object).await?)
 }
 
@@ -40,7 +40,7 @@ pub async fn create<K>(client: &Client, namespace: &str, object: Value) -> anyho
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + Serialize + DeserializeOwned,
 {
-    let object = serde_json::from_value(object)?;
+    let object = K::deserialize(&object)?;
     Ok(Api::namespaced(client.clone(), namespace).create(&PostParams::default(), &object).await?)
 }
 

@@ -61,7 +61,8 @@ impl LeaseState {
                 return;
             }
             self.client.set(Some(client.clone()));
-            self.failure.set(self.renew(&mut lease, &client).await.err());
+            // The task mostly sleeps, and keeps no room for a request meanwhile.
+            self.failure.set(Box::pin(self.renew(&mut lease, &client)).await.err());
         }
     }
 }

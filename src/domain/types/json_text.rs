@@ -11,7 +11,7 @@ pub struct JsonText(Arc<str>);
 
 impl JsonText {
     pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
-        serde_json::from_value(self.to_value()?)
+        T::deserialize(&self.to_value()?)
     }
 
     fn to_value(&self) -> serde_json::Result<Value> {

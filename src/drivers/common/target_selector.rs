@@ -1,6 +1,7 @@
 //! Expands a driver's `selector` into targets, and narrows the driver's settings to one of those targets.
 
 use kube::ResourceExt;
+use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
@@ -85,7 +86,7 @@ impl DriverSpec {
             &mut settings[<&str>::from(&self)],
             &json!({"namespace": namespace, "name": name, "selector": null}),
         );
-        serde_json::from_value(settings).map_err(|error| {
+        Self::deserialize(&settings).map_err(|error| {
             Wait::new(Reason::Invalid, format!("the driver's settings cannot name the target {target}: {error}"))
         })
     }

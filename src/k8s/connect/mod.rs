@@ -15,13 +15,23 @@ mod tls;
 mod transport;
 mod verify;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use http::HeaderMap;
 use jiff::Timestamp;
 use reqwest::Url;
 use secrecy::SecretString;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 
 use self::{credentials::Credentials, kubeconfig::KubeContext, proxy::Proxy, tls::ClientTls};
 pub use self::{
@@ -34,7 +44,8 @@ use crate::domain::types::names::short_hash;
 const FILE_READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// Limits the threads that read files, because one thread for each cluster would take 0.1 MiB each.
 static READERS: Semaphore = Semaphore::const_new(4);
-/// After this wait a read starts a thread anyway, because the other readers may hang on a dead mount.
+static RETURNED_PERMITS: AtomicU64 = AtomicU64::new(0);
+/// If no permit comes back for this long, the readers may hang on a dead mount, and a read starts a thread anyway.
 const WAIT_FOR_READER: Duration = Duration::from_millis(500);
 
 /// Everything needed to build a client, with the credentials fetched.
@@ -104,9 +115,55 @@ fn server_url(server: &str) -> Result<Url, KubeconfigError> {
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ConnectError> + Send + 'static,
 ) -> Result<T, ConnectError> {
-    let _permit = timeout(WAIT_FOR_READER, READERS.acquire()).await;
-    match timeout(FILE_READ_TIMEOUT, tokio::task::spawn_blocking(work)).await {
-        Ok(finished) => finished?,
-        Err(_) => Err(ConnectError::Timeout),
+    let permit = wait_for_reader().await;
+    let finished = timeout(FILE_READ_TIMEOUT, tokio::task::spawn_blocking(work)).await;
+    if permit.is_some() {
+        RETURNED_PERMITS.fetch_add(1, Ordering::Relaxed);
+    }
+    finished.map_err(|_| ConnectError::Timeout)??
+}
+
+/// `None` if the readers make no progress.
+async fn wait_for_reader() -> Option<SemaphorePermit<'static>> {
+    let mut permit = pin!(READERS.acquire());
+    loop {
+        let returned = RETURNED_PERMITS.load(Ordering::Relaxed);
+        if let Ok(permit) = timeout(WAIT_FOR_READER, &mut permit).await {
+            return permit.ok();
+        }
+        if RETURNED_PERMITS.load(Ordering::Relaxed) == returned {
+            return None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{RwLock, mpsc};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn reads_that_hang_hold_up_no_other_read() {
+        let mount = Arc::new(RwLock::new(()));
+        let (revive, revived) = mpsc::channel::<()>();
+        let (died, has_died) = mpsc::channel();
+        let dead_mount = mount.clone();
+        std::thread::spawn(move || {
+            let _dead = dead_mount.write();
+            died.send(()).unwrap();
+            revived.recv().ok();
+        });
+        has_died.recv().unwrap();
+        for _ in 0..10 {
+            let mount = mount.clone();
+            tokio::spawn(blocking(move || Ok(mount.read().is_ok())));
+        }
+        tokio::task::yield_now().await;
+        assert_eq!(READERS.available_permits(), 0);
+
+        let healthy = futures::future::try_join_all((0..50).map(|_| blocking(|| Ok(()))));
+        timeout(FILE_READ_TIMEOUT / 2, healthy).await.unwrap().unwrap();
+        drop(revive);
     }
 }

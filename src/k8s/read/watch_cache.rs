@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures::{StreamExt, stream::BoxStream};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
     api::DynamicObject,
@@ -56,7 +57,10 @@ impl<K> Default for ObjectSet<K> {
 }
 
 impl<K: Watched> ObjectSet<K> {
-    fn insert(&mut self, object: K) {
+    fn insert(&mut self, mut object: K) {
+        if let Some(pod) = (&mut object as &mut dyn Any).downcast_mut() {
+            shrink_lists(pod);
+        }
         self.remove(&object);
         let size = size_of::<K>() + serde_json::to_vec(&object).map_or(0, |json| json.len());
         self.bytes += size;
@@ -69,6 +73,18 @@ impl<K: Watched> ObjectSet<K> {
 
     fn values(&self) -> impl Iterator<Item = &Arc<K>> {
         self.all.values().map(|(object, _)| object)
+    }
+}
+
+/// A parsed list has room for four items, and most pods have one container.
+fn shrink_lists(pod: &mut Pod) {
+    if let Some(spec) = &mut pod.spec {
+        spec.containers.shrink_to_fit();
+        spec.init_containers.iter_mut().for_each(Vec::shrink_to_fit);
+        spec.volumes.iter_mut().for_each(Vec::shrink_to_fit);
+    }
+    if let Some(status) = &mut pod.status {
+        status.container_statuses.iter_mut().chain(&mut status.init_container_statuses).for_each(Vec::shrink_to_fit);
     }
 }
 

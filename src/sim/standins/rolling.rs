@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt, api::PostParams};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{PendingRequest, delete, update_status};
@@ -94,7 +94,7 @@ fn create<K: Object>(client: &Client, workload: &K, name: &str, template: &Value
         &mut pod,
         &json!({"metadata": {"name": name, "labels": {TEMPLATE_HASH_LABEL: hash}, "ownerReferences": owners}}),
     );
-    let pod = serde_json::from_value(pod).ok()?;
+    let pod = Pod::deserialize(&pod).ok()?;
     let api = Api::<Pod>::namespaced(client.clone(), &workload.namespace().unwrap_or_default());
     Some(async move { api.create(&PostParams::default(), &pod).await.map(drop) }.boxed())
 }

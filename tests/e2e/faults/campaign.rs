@@ -32,12 +32,15 @@ async fn the_invariant_checker_reports_each_disabled_guard() {
     for (guard, expected) in [
         (Guard::Freeze, "written to under a freeze"),
         (Guard::WaveOrder, "ahead of the canary"),
+        (Guard::MaxConcurrent, "with no slot free"),
         (Guard::OnePodAtATime, "pods were down at once"),
     ] {
         let scenario = Scenario {
             faults: Vec::new(),
             crashing_cluster: None,
             has_budgets: false,
+            has_hooks: false,
+            follows: false,
             disabled_guard: Some(guard),
             ..Scenario::kills_only(1)
         };

@@ -119,8 +119,9 @@ async fn start_member(backend: Backend, scenario: &Scenario, name: &str) -> Memb
         installations.patch(remote::name(&first), json!({"spec": {"clusterID": name}})).await.unwrap();
     }
     member.inject(|faults| {
-        // Pods are only down at once if the first is still starting when a busy daemon evicts the second.
-        faults.pod_start_ms = if scenario.disabled_guard == Some(Guard::OnePodAtATime) { 3000 } else { 300 };
+        // Two steps overlap only if the first is still under way when a busy daemon takes the second.
+        let needs_overlap = matches!(scenario.disabled_guard, Some(Guard::OnePodAtATime | Guard::MaxConcurrent));
+        faults.pod_start_ms = if needs_overlap { 3000 } else { 300 };
         faults.pod_stop_ms = 50;
     });
     if scenario.crashing_cluster == Some(name) {
@@ -227,7 +228,7 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
         }
         runner.inject(fault).await;
     }
-    let deadline = Instant::now() + WAIT_TIMEOUT;
+    let deadline = Instant::now() + 2 * WAIT_TIMEOUT;
     while status_if_ended(&runner).await.is_none() && Instant::now() < deadline && checker.state().violations.is_empty()
     {
         sleep(Duration::from_millis(250)).await;

@@ -80,6 +80,9 @@ pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector], scena
         json!({"waves": waves, "maxConcurrent": MAX_CONCURRENT, "rollback": rollback, "progressDeadline": "20s"});
     let mut rollout = rollout(driver.new_version(), settings);
     rollout["driver"] = driver.settings();
+    if disabled_guard == Some(Guard::MaxConcurrent) {
+        rollout["maxConcurrent"] = "100%".into();
+    }
     if scenario.has_hooks {
         for moment in ["before", "after", "finally"] {
             let script = format!("echo {{{{ cluster.name }}}} {moment} >>hooks; sleep 0.3");

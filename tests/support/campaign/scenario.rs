@@ -94,6 +94,8 @@ pub enum Guard {
     Freeze,
     /// The fleet file has the canary in its last wave.
     WaveOrder,
+    /// The fleet file lets all clusters of a wave move at once.
+    MaxConcurrent,
     /// A fail point lets the StatefulSet driver evict a pod before the previous pod is ready.
     OnePodAtATime,
 }

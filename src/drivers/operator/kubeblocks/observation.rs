@@ -53,8 +53,7 @@ pub struct KubeBlocksObservation {
 }
 
 fn parse<T: DeserializeOwned>(object: &impl Serialize, resource: &ApiResource) -> Result<T, ApiError> {
-    serde_json::from_value(json!(object))
-        .map_err(|error| ApiError::unavailable(&format!("read a {}", resource.kind), error))
+    T::deserialize(&json!(object)).map_err(|error| ApiError::unavailable(&format!("read a {}", resource.kind), error))
 }
 
 /// A kind that the cluster does not serve gives an empty list.
