@@ -87,7 +87,8 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
     ) -> Self {
         let metrics = metrics.clone();
         // Each large value is boxed, or the task would keep room for all of them, four times for every cluster.
-        let mut context = Box::new(Context::new());
+        let new_context = || Box::new(Context::new());
+        let mut context = new_context();
         let (address_sender, receiver) = watch::channel(actix::AsyncContext::address(&*context));
         let task = actix::spawn(async move {
             let _counted = ActorCountGuard::new(metrics.actors());
@@ -108,7 +109,7 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
                 // Catching the panic is safe: no part of the old actor is used again, so broken state cannot be
                 // observed.
                 let panicked = AssertUnwindSafe(run).catch_unwind().await.is_err();
-                context = Box::new(Context::new());
+                context = new_context();
                 address_sender.send_replace(actix::AsyncContext::address(&*context));
                 if started_at.elapsed() > RESET_BACKOFF_AFTER {
                     backoff.reset();

@@ -200,6 +200,9 @@ fn add_hint(message: &str, line: &str, pass: ParsePass) -> String {
         BLANK_VALUE.to_owned()
     } else if message.contains("expected sequence") {
         "the value has to be a list; write it in brackets, as in [a, b]".to_owned()
+    } else if message.contains("after enum variant value") {
+        "a driver or a check is a single key; write its other keys inside that one, as in `http: {url: …, when: […]}`"
+            .to_owned()
     } else if message.contains("expected ':'") {
         format!("{message}; a colon needs a space after it")
     } else if line.starts_with("```") {

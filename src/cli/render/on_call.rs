@@ -26,6 +26,9 @@ fn upgrade_need(upgrade: &UpgradeStatus) -> Option<String> {
     if upgrade.counts_as_failure || matches!(upgrade.phase, Phase::Failed | Phase::RollbackFailed) {
         return Some(join_nonempty([&upgrade.phase.to_string(), &upgrade.reason], ", "));
     }
+    if upgrade.progress.is_none() && upgrade.blockers.iter().any(|wait| wait.reason == Reason::ClusterFailing) {
+        return Some("broken half-way to the version".to_owned());
+    }
     let needs_person = |reason: Reason| {
         reason.is_misconfiguration() || matches!(reason, Reason::WaitingForReview | Reason::IdentityChanged)
     };

@@ -141,6 +141,7 @@ fn an_error_is_reported_with_its_line_its_key_and_a_fix() {
         ("rollback: auto", "rollback:\u{a0}auto", ":10:", "no-break space"),
         ("rollback: auto", "rollback: atuo", ":10: rollouts[0].rollback:", "did you mean `auto`?"),
         ("rollback: auto", "checks: [{name: up, http: {}}]", ":10: rollouts[0].checks[0].name:", "unknown key `name`"),
+        ("rollback: auto", "checks: [{tigera: {}, when: [before]}]", ":10: rollouts[0].checks[0]", "inside that one"),
         ("rollback: auto", "paused:", ":10: rollouts[0].paused:", "blank"),
         ("rollback: auto", "version: 2", ":10:", "duplicate"),
     ] {

@@ -9,7 +9,7 @@
 //! | May this attempt in flight continue? | `in_flight` |
 //! | Which upgrade gets a free slot? | `queue`, `slots` |
 //! | When does a wave open and pass? | `waves`, and `hops` for a rollout with `via` |
-//! | Why does an override's version wait for a canary? | `override_canaries` |
+//! | Why does an override's version wait for a canary? | `override_versions` |
 //! | Why has a soak paused or restarted? | `soak` |
 //! | When does a wave go on without a cluster? | `deferral` |
 //! | Why is a run held, halted or complete? | `run_status`, `incidents`, `rollout_order`, `conflicts` |
@@ -32,7 +32,7 @@ mod hops;
 mod in_flight;
 mod incidents;
 mod load;
-mod override_canaries;
+mod override_versions;
 mod pinned_images;
 mod queue;
 mod removed_guards;

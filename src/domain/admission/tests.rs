@@ -108,6 +108,18 @@ fn a_retried_upgrade_gets_the_first_slot_after_the_halt() {
 }
 
 #[test]
+fn a_retried_target_that_cannot_be_read_holds_the_others_although_it_was_rolled_back() {
+    let mut admission = admission_for(&["a", "b"]);
+    let mut failed = finished("b", AttemptReport::Fault(fault()));
+    failed.last_change = None;
+    failed.transition(UpgradeEvent::Retried { repair: false, note: note() }, at(1));
+    failed.transition(UpgradeEvent::Blocked { waits: vec![Wait::new(Reason::Unreachable, "")], defer: false }, at(2));
+    store(&mut admission, failed);
+    assert_eq!(woken(&mut admission, 2), [""; 0]);
+    assert_eq!(gates(&admission, "a")[0], Reason::WaitingForRecovery);
+}
+
+#[test]
 fn members_get_slots_in_fleet_file_order_also_after_a_pause() {
     let mut admission = admission_with(RolloutSpec { paused: true, ..rollout_spec("1.1") }, &["b", "a"]);
     for cluster in ["a", "b"] {

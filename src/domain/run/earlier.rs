@@ -30,6 +30,8 @@ pub struct BadRun {
     pub number: RunNumber,
     pub version: Version,
     pub run_key: String,
+    /// [`Run::failed_versions`], if the run had overrides.
+    pub failed_versions: Option<Vec<Version>>,
 }
 
 impl Run {
@@ -70,6 +72,7 @@ impl Run {
                 number: self.number,
                 version: self.version.clone(),
                 run_key: self.run_key.clone(),
+                failed_versions: (!self.versions.is_empty()).then(|| self.failed_versions.clone()),
             });
         }
         if !self.state.shows_bad_version() {
@@ -87,7 +90,9 @@ impl Run {
         let Some(bad) = self.earlier.bad.iter().find(|bad| self.is_repeat_of(bad)) else { return };
         let message = format!(
             "version {} was halted or rolled back in run {}; to try it again: `fleetup retry {} --all-clusters`",
-            self.version, bad.number, self.rollout
+            self.repeated_version(bad).unwrap_or(&self.version),
+            bad.number,
+            self.rollout
         );
         self.state = RunState::FailedBefore(Wait::new(Reason::FailedBefore, message));
     }
@@ -99,6 +104,18 @@ impl Run {
     }
 
     fn is_repeat_of(&self, bad: &BadRun) -> bool {
-        bad.version.is_same(self.version.as_str()) && bad.run_key == self.run_key
+        let is_same_run = bad.version.is_same(self.version.as_str()) && bad.run_key == self.run_key;
+        is_same_run || self.repeated_version(bad).is_some()
+    }
+
+    /// With overrides, a change to one version starts a new run that still has the other versions.
+    fn repeated_version(&self, bad: &BadRun) -> Option<&Version> {
+        let failed = match &bad.failed_versions {
+            Some(failed) => failed.as_slice(),
+            None if self.versions.is_empty() => return None,
+            None => std::slice::from_ref(&bad.version),
+        };
+        let mut own = self.versions.iter().chain([&self.version]);
+        own.find(|version| failed.iter().any(|failed| failed.is_same(version.as_str())))
     }
 }

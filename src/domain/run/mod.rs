@@ -35,6 +35,10 @@ pub struct Run {
     pub rollout: RolloutName,
     pub number: RunNumber,
     pub version: Version,
+    /// With overrides, all versions of the run. Otherwise empty.
+    pub versions: Vec<Version>,
+    /// Those of `versions` that have failed on a target, or all if a run with no failure is rolled back.
+    pub failed_versions: Vec<Version>,
     pub driver: String,
     /// The drivers of the rollout's overrides, other than `driver`.
     pub other_drivers: Vec<String>,
@@ -83,6 +87,7 @@ impl Run {
         run.capabilities = spec.policy.capabilities;
         run.settings_hash.clone_from(&spec.settings_hash);
         run.run_key.clone_from(&spec.run_key);
+        run.versions = spec.variant_versions();
         let Some(earlier) = earlier else {
             // The run 0 carries a rollout's status and pauses until `follow` has chosen a version.
             run.number = RunNumber(if spec.awaits_first_version() { 0 } else { 1 });
@@ -103,6 +108,8 @@ impl Run {
             rollout,
             number: RunNumber(1),
             version,
+            versions: Vec::new(),
+            failed_versions: Vec::new(),
             driver: String::new(),
             other_drivers: Vec::new(),
             capabilities: Capabilities::default(),
@@ -167,6 +174,7 @@ impl Run {
     pub fn apply_spec(&mut self, spec: &RolloutSpec, now: Timestamp) {
         self.listed = true;
         self.renamed_to = None;
+        self.versions = spec.variant_versions();
         self.driver.clone_from(&spec.policy.driver);
         self.exempt.clone_from(&spec.exempt);
         self.capabilities = spec.policy.capabilities;

@@ -93,6 +93,11 @@ impl RolloutSpec {
         self.version.is_unchosen() && self.follows.iter().all(|follow| follow.in_force.is_none())
     }
 
+    /// The version of each of [`Self::variants`] that has one.
+    pub fn variant_versions(&self) -> Vec<Version> {
+        self.variants.iter().map(|variant| &variant.version).filter(|version| !version.is_unchosen()).cloned().collect()
+    }
+
     /// The spec that applies to this member: that of its override, or the rollout's own.
     pub fn for_member(self: &Arc<Self>, member: &Member) -> &Arc<Self> {
         self.variants.get(member.variant).unwrap_or(self)

@@ -92,7 +92,12 @@ impl Upgrade {
         let Some(reason) = waiting.waits.first().map(|wait| wait.reason) else { return false };
         let is_unproven = waiting.retry.is_some() && (reason.is_unknown() || reason == Reason::InProgress);
         let has_version = self.last_change.as_ref().is_some_and(|last| last.to == *self.hop_version());
-        (has_version && (reason == Reason::Unhealthy || is_unproven)) || self.waits_for(Reason::ClusterFailing)
+        let has_failed =
+            self.last_result.as_ref().is_some_and(|last| !last.succeeded && last.to == *self.hop_version());
+        let cannot_be_retried = waiting.retry.is_some() && has_failed && reason.is_unknown();
+        (has_version && (reason == Reason::Unhealthy || is_unproven))
+            || cannot_be_retried
+            || self.waits_for(Reason::ClusterFailing)
     }
 
     /// Whether the target is upgraded, its run needs to know its health, and its cluster does not answer.

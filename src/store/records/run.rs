@@ -28,6 +28,10 @@ pub struct RunRecord {
     rollout: RolloutName,
     number: RunNumber,
     version: Version,
+    #[serde(default, skip_serializing_if = "is_default")]
+    versions: Vec<Version>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    failed_versions: Vec<Version>,
     driver: String,
     #[serde(default)]
     other_drivers: Vec<String>,
@@ -100,6 +104,8 @@ struct BadRunRecord {
     version: Version,
     #[serde(rename = "edition")]
     run_key: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    failed_versions: Option<Vec<Version>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -243,6 +249,8 @@ impl From<&Run> for RunRecord {
             rollout: run.rollout.clone(),
             number: run.number,
             version: run.version.clone(),
+            versions: run.versions.clone(),
+            failed_versions: run.failed_versions.clone(),
             driver: run.driver.clone(),
             other_drivers: run.other_drivers.clone(),
             capabilities: run.capabilities,
@@ -268,7 +276,12 @@ impl From<&Run> for RunRecord {
             waves: run.waves.iter().cloned().map(WaveRecord::from).collect(),
             bad_runs: bad
                 .into_iter()
-                .map(|BadRun { number, version, run_key }| BadRunRecord { number, version, run_key })
+                .map(|BadRun { number, version, run_key, failed_versions }| BadRunRecord {
+                    number,
+                    version,
+                    run_key,
+                    failed_versions,
+                })
                 .collect(),
             unfinished_runs: unfinished,
             digests: run.digests.clone(),
@@ -315,6 +328,8 @@ impl From<RunRecord> for Run {
         };
         let mut run = Self::first(record.rollout, record.version, record.created_at);
         run.number = record.number;
+        run.versions = record.versions;
+        run.failed_versions = record.failed_versions;
         run.driver = record.driver;
         run.other_drivers = record.other_drivers;
         run.capabilities = record.capabilities;
@@ -335,10 +350,8 @@ impl From<RunRecord> for Run {
         run.was_halted = record.was_halted;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();
-        let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, run_key }| BadRun {
-            number,
-            version,
-            run_key,
+        let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, run_key, failed_versions }| {
+            BadRun { number, version, run_key, failed_versions }
         });
         run.earlier =
             EarlierRuns { bad: bad.collect(), unfinished: record.unfinished_runs, digests: record.earlier_digests };

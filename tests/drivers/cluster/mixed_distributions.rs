@@ -94,7 +94,10 @@ async fn an_overrides_version_that_no_canary_ran_holds_only_its_clusters_until_i
     let daemon = env.start_daemon(&[]).await;
     daemon.wait_for_upgrade("us", "Upgraded").await;
     let held = daemon.wait_for_upgrade("eu", "Pending NoCanary").await;
-    assert_contains_all(&held["message"], &["no earlier wave has soaked on 1.2.0", "--wave prod --without-canary"]);
+    assert_contains_all(
+        &held["message"],
+        &["no earlier wave has passed with a canary on 1.2.0", "--wave prod --without-canary"],
+    );
     eu.assert_untouched().await;
 
     env.run_ok("approve cart --wave prod --without-canary").await;
@@ -123,6 +126,22 @@ async fn a_version_stays_tried_after_its_canary_has_left_the_fleet() {
     env.edit_fleet(|fleet| fleet["clusters"].as_array_mut().unwrap().retain(|cluster| cluster["name"] != "eu"));
     env.run_ok("approve cart --wave prod").await;
     env.start_daemon(&[]).await.wait_for_upgrade("us", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn an_overrides_failed_version_stays_bad_when_another_version_of_the_rollout_changes() {
+    let (env, [dev, ..]) = fleet_with_override_for("dev").await;
+    env.patch_rollout(json!({"rollback": "auto", "waves": null}));
+    dev.inject(|faults| faults.crashing = ["1.2.0".into()].into());
+    env.run_once(1).await;
+    env.patch_rollout(json!({"version": "1.1.1"}));
+    let run = env.run_once(1).await["rollouts"][0].take();
+    assert_contains_all(&run, &["FailedBefore", "version 1.2.0 was halted or rolled back in run 1"]);
+    assert_eq!(env.attempts().await, ["1.0.0 1.2.0 rolled_back"]);
+
+    // The rollout's own versions have never failed.
+    env.patch_rollout(json!({"version": "1.1.0", "overrides": [{"selector": "name=dev", "version": "1.2.1"}]}));
+    env.run_once(0).await;
 }
 
 #[tokio::test]

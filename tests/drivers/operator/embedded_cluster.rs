@@ -188,6 +188,12 @@ async fn a_failure_that_only_the_cluster_remembers_holds_the_other_clusters_unti
     let with_new_store = TestEnv::new(&[&one, &two], rollout);
     let daemon = with_new_store.start_daemon(&[]).await;
     daemon.wait_for_upgrade("two", "Pending WaitingForRecovery").await;
+    assert_contains_all(
+        with_new_store.run_ok("status").await,
+        &["Needs a person", "broken half-way to the version: one"],
+    );
+    one.inject(|faults| faults.down = true);
+    assert_contains_all(daemon.wait_for_upgrade("one", "Pending Unreachable").await, &["ClusterFailing"]);
     assert_eq!(installations(&two).await.len(), 1);
     with_new_store.run_ok("skip cart --cluster one").await;
     daemon.wait_for_upgrade("two", "Upgraded").await;

@@ -34,7 +34,8 @@ pub(super) fn decide_start(
         upgrade.released_at = Some(now);
     }
     let Some(status) = &preflight.status else {
-        return keep_waiting(upgrade, preflight.blockers.clone(), context);
+        let blockers = preflight.blockers.iter().cloned().chain(known_half_way_failure(upgrade)).collect();
+        return keep_waiting(upgrade, blockers, context);
     };
     // Admission decided about the stored hop. If the next hop has changed, a start needs a new decision.
     let mut has_new_hop = false;
@@ -51,6 +52,11 @@ pub(super) fn decide_start(
         Some(rollback) => decide_rollback(upgrade, rollback, status, context, new_id),
         None => decide_upgrade(upgrade, has_new_hop, status, context, new_id),
     }
+}
+
+/// A target that was seen broken half-way to the version counts as such until it can be read again.
+fn known_half_way_failure(upgrade: &Upgrade) -> Option<Wait> {
+    upgrade.current_waits().iter().find(|wait| wait.reason == Reason::ClusterFailing).cloned()
 }
 
 fn is_paused(context: DecisionContext<'_>) -> bool {

@@ -1,6 +1,6 @@
 //! The conditions under which a waiting upgrade starts.
 
-use super::{hook_backoff, hooks_for, is_paused, keep_waiting, new_attempt, start_attempt};
+use super::{hook_backoff, hooks_for, is_paused, keep_waiting, known_half_way_failure, new_attempt, start_attempt};
 use crate::domain::{
     hooks::{HookMoment, HookOccasion},
     reconcile::{
@@ -277,10 +277,13 @@ fn health_blockers(upgrade: &Upgrade, status: &TargetStatus, context: DecisionCo
 /// Marks a target that has broken half-way to the version, in an upgrade by a person or by another store. That counts
 /// against the version, although this run has no failure of its own.
 fn failed_elsewhere(upgrade: &Upgrade, status: &TargetStatus) -> Option<Wait> {
-    let is_broken = status.unhealthy.as_ref().is_some_and(|wait| wait.reason == Reason::Unhealthy);
+    let problem = status.unhealthy.as_ref()?;
     let is_half_way = matches!(status.position, VersionPosition::Partway { .. });
-    if !is_broken || !is_half_way || upgrade.has_changed_version() || upgrade.retry().is_some() {
+    if !is_half_way || upgrade.has_changed_version() || upgrade.retry().is_some() {
         return None;
+    }
+    if problem.reason != Reason::Unhealthy {
+        return known_half_way_failure(upgrade);
     }
     let message = format!(
         "an earlier upgrade to {} has stopped half-way; repair the target, or run `fleetup retry --allow-unhealthy` or `fleetup skip`",

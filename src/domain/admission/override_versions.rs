@@ -1,8 +1,8 @@
-//! With `overrides`, a run has several versions. A later wave takes a version only if an earlier wave has soaked on it.
+//! With `overrides`, a run has several versions. Each needs a canary of its own, and can be bad by itself.
 
 use super::{ClustersToWake, run_index::RunIndex};
 use crate::domain::{
-    run::WaveState,
+    run::{Direction, Run, WaveState},
     types::{
         version::Version,
         wait::{Reason, Wait},
@@ -10,6 +10,23 @@ use crate::domain::{
 };
 
 impl RunIndex {
+    /// Updates [`Run::failed_versions`]. A rollback makes every upgrade count as failed, so it keeps the earlier list.
+    pub(super) fn record_failed_versions(&self, run: &mut Run) {
+        if run.versions.is_empty() {
+            return;
+        }
+        match run.direction() {
+            Direction::Forward => {
+                let failed = self.waves.iter().flat_map(|wave| &wave.failed).filter_map(|id| self.positions.get(id));
+                let failed: Vec<_> =
+                    failed.map(|position| &self.spec.for_member(&self.members[*position]).version).collect();
+                run.failed_versions = run.versions.iter().filter(|version| failed.contains(version)).cloned().collect();
+            }
+            Direction::RollingBack(_) if run.failed_versions.is_empty() => run.failed_versions = run.versions.clone(),
+            Direction::RollingBack(_) | Direction::Aborted(_) => {}
+        }
+    }
+
     /// Stores the versions that a wave has passed with, so that they stay tried when a canary leaves the fleet.
     pub(super) fn record_tried_versions(&self, wave: usize, state: &mut WaveState, has_just_passed: bool) {
         let variants = &self.spec.variants;
@@ -60,7 +77,9 @@ impl RunIndex {
         let message = if self.spec.via.contains(version) {
             format!("no earlier wave has soaked at the hop {version}; to enter the hop anyway: {approve}")
         } else {
-            format!("no earlier wave has soaked on {version}; to upgrade to that version anyway: {approve}")
+            format!(
+                "no earlier wave has passed with a canary on {version}; find out why, and to go on anyway: {approve}"
+            )
         };
         Wait::new(Reason::NoCanary, message)
     }
