@@ -130,7 +130,7 @@ async fn a_version_stays_tried_after_its_canary_has_left_the_fleet() {
 
 #[tokio::test]
 async fn an_overrides_failed_version_stays_bad_when_another_version_of_the_rollout_changes() {
-    let (env, [dev, ..]) = fleet_with_override_for("dev").await;
+    let (env, [dev, _eu, _us]) = fleet_with_override_for("dev").await;
     env.patch_rollout(json!({"rollback": "auto", "waves": null}));
     dev.inject(|faults| faults.crashing = ["1.2.0".into()].into());
     env.run_once(1).await;

@@ -45,7 +45,11 @@ async fn the_invariant_checker_reports_each_disabled_guard() {
             ..Scenario::kills_only(1)
         };
         let report = run_campaign(Backend::Simulated, [scenario], 1).await;
-        assert!(report.violations.iter().any(|violation| violation.contains(expected)), "{}{report}", report.logs);
+        assert!(
+            report.violations.iter().any(|violation| violation.contains(expected)),
+            "{guard:?}: {}{report}",
+            report.logs
+        );
     }
 }
 

@@ -150,7 +150,11 @@ impl InjectorState {
         }
         head.headers.remove("host");
         let upstream = self.checker.members[self.index].client.send(Request::from_parts(head, Body::from(body)));
-        let response = upstream.await.map_err(io::Error::other)?;
+        let response = upstream.await;
+        if may_start {
+            self.checker.state().starting.remove(&self.index);
+        }
+        let response = response.map_err(io::Error::other)?;
         if is_write && response.status().is_success() {
             let mut state = self.checker.state();
             if may_start {

@@ -34,6 +34,8 @@ pub struct CheckerState {
     pub lease_holders: HashMap<usize, String>,
     /// The indexes of the clusters that have accepted a start write.
     pub started: BTreeSet<usize>,
+    /// The indexes of the clusters whose start write has been checked, and has no answer yet.
+    pub starting: BTreeSet<usize>,
     /// The index of the cluster that was last written to.
     pub last_written_cluster: usize,
 }
@@ -113,13 +115,16 @@ impl InvariantChecker {
     }
 
     async fn check_start(&self, index: usize, writer: &str) {
-        let (is_frozen, started, stores) = {
-            let state = self.state();
-            (has_taken_effect(state.frozen_since), state.started.clone(), 1 + usize::from(state.has_second_daemon))
+        let (is_frozen, others, stores) = {
+            let mut state = self.state();
+            state.starting.insert(index);
+            let others: Vec<_> =
+                state.started.union(&state.starting).copied().filter(|other| *other != index).collect();
+            (has_taken_effect(state.frozen_since), others, 1 + usize::from(state.has_second_daemon))
         };
         let is_paused = self.is_paused(writer);
         let mut moving = 0;
-        for other in started {
+        for other in others {
             let is_leased = self.state().lease_holders.contains_key(&other);
             moving += usize::from(is_leased && !self.is_upgraded(other).await);
         }
