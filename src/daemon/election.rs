@@ -41,7 +41,7 @@ use crate::{
 };
 
 /// How often a standby tries to acquire the leader's lease.
-const ACQUIRE_INTERVAL: Duration = Duration::from_millis(500);
+const ACQUIRE_INTERVAL: Duration = Duration::from_millis(250);
 const REOPEN_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(3));
 
 /// One replica's part in leader election.

@@ -44,15 +44,16 @@ pub async fn prune(
         let now = Timestamp::now().min(time_after(wall_start, monotonic_start.elapsed()));
         let cutoff = now.checked_sub(retention).unwrap_or(Timestamp::MIN);
         let cutoffs = Cutoffs { routine: cutoff, audit: now.checked_sub(audit_retention).unwrap_or(Timestamp::MIN) };
-        while writer.with_store(move |store| store.prune(cutoffs).boxed()).await? {
+        while writer.with_store_slowly(move |store| store.prune(cutoffs).boxed()).await? {
             sleep(Duration::from_millis(20)).await;
         }
-        writer.with_store(|store| store.prune_earlier_runs().boxed()).await?;
+        writer.with_store_slowly(|store| store.prune_earlier_runs().boxed()).await?;
         let state = writer.state(None).await?;
         let upgrades = state.removable_upgrades(cutoff);
         let removable_clusters = state.removable_clusters();
         drop(state);
-        let clusters = writer.with_store(|store| store.clusters_without_events(removable_clusters).boxed()).await?;
+        let clusters =
+            writer.with_store_slowly(|store| store.clusters_without_events(removable_clusters).boxed()).await?;
         supervisor.tell(Prune { upgrades, clusters });
         sleep(interval).await;
     }

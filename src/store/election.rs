@@ -13,12 +13,19 @@ use super::{CURRENT_FORMAT, Store, StoreError, database::BEGIN_POSTGRES, stateme
 /// The format that added the table `leader`.
 pub(super) const FIRST_FORMAT_WITH_LEADER: i64 = 4;
 
-/// How long the leader row stays valid after a renewal.
-const LEADERSHIP_DURATION: Duration = Duration::from_secs(10);
-const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+/// How long the leader row stays valid after a renewal. A failover takes about this long.
+const SHORT_DURATION: Duration = Duration::from_secs(4);
+
+/// Replaces [`SHORT_DURATION`] while a renewal could be late: during slow work, and on a slow database.
+const LONG_DURATION: Duration = Duration::from_secs(10);
+const RENEW_INTERVAL: Duration = Duration::from_millis(500);
+
+/// After a transaction that took this long, the database counts as slow for [`SLOW_PERIOD`].
+const SLOW_TRANSACTION: Duration = Duration::from_secs(1);
+const SLOW_PERIOD: Duration = Duration::from_mins(1);
 
 /// A leader stops this long before its row expires, in case its clock runs slow.
-const EXPIRY_MARGIN: Duration = Duration::from_secs(1);
+const EXPIRY_MARGIN: Duration = Duration::from_millis(500);
 
 /// How long a replica with an older fleet file leaves an expired row to the other replicas.
 const BEHIND_DELAY: Duration = Duration::from_secs(2);
@@ -40,19 +47,37 @@ pub enum CandidateKind {
     Cli,
 }
 
+/// One update of the leader row's expiry, by this machine's clock.
+#[derive(Clone, Copy)]
+struct Renewal {
+    sent_at: Instant,
+    expires_at: Instant,
+}
+
 /// This connection's claim on the leader row.
 #[derive(Clone, Copy)]
 pub(super) struct Leadership {
     /// The fencing token. Each change of leader increments it.
     epoch: i64,
-    /// When the last committed renewal was sent.
-    renewed_at: Instant,
-    /// When the open transaction began. Its renewal counts once the transaction commits.
-    transaction_began_at: Instant,
+    committed: Renewal,
+    /// The renewal of the open transaction, which counts once the transaction commits.
+    pending: Renewal,
+    /// See [`Store::extend_leadership`].
+    is_extended: bool,
+    slow_until: Instant,
+}
+
+impl Leadership {
+    /// When a renewal that is sent at `now` should expire.
+    fn next_expiry(&self, now: Instant) -> Instant {
+        now + if self.is_extended || now < self.slow_until { LONG_DURATION } else { SHORT_DURATION }
+    }
 }
 
 impl Store {
     /// Tries once to become the leader, and returns whether this connection may write now.
+    ///
+    /// A new leader has to migrate and load the store, so it starts as after [`Self::extend_leadership`].
     pub async fn try_acquire_leadership(&mut self, candidate: CandidateKind) -> Result<bool, StoreError> {
         if !self.database.is_shared() {
             return Ok(true);
@@ -64,14 +89,16 @@ impl Store {
             CandidateKind::Behind => format!("expires + {} <= {NOW_MILLIS}", BEHIND_DELAY.as_millis()),
             CandidateKind::Cli => format!("expires <= {NOW_MILLIS}"),
         };
-        let duration = LEADERSHIP_DURATION.as_millis();
+        let duration = LONG_DURATION.as_millis();
         let behind = u8::from(candidate == CandidateKind::Behind);
         let claim = format!(
             "UPDATE leader SET epoch = epoch + 1, expires = {NOW_MILLIS} + {duration}, behind = {behind}
              WHERE {is_available} RETURNING epoch"
         );
         let Some(epoch) = self.database.fetch_scalar(Statement::new(claim)).await? else { return Ok(false) };
-        self.leadership = Some(Leadership { epoch, renewed_at: sent_at, transaction_began_at: sent_at });
+        let renewal = Renewal { sent_at, expires_at: sent_at + LONG_DURATION };
+        self.leadership =
+            Some(Leadership { epoch, committed: renewal, pending: renewal, is_extended: true, slow_until: sent_at });
         // The previous leader may have migrated the store since the format was first read.
         if format_before.max(self.format().await?) < CURRENT_FORMAT {
             self.migrate().await?;
@@ -87,17 +114,32 @@ impl Store {
 
     /// The time until which no other replica can become the leader. `None` in a state folder, where there is no limit.
     pub(super) fn leadership_deadline(&self) -> Option<Instant> {
-        self.leadership.map(|leadership| leadership.renewed_at + LEADERSHIP_DURATION - EXPIRY_MARGIN)
+        self.leadership.map(|leadership| leadership.committed.expires_at - EXPIRY_MARGIN)
     }
 
     pub(super) fn next_renewal_at(&self) -> Option<Instant> {
-        self.leadership.map(|leadership| leadership.renewed_at + RENEW_INTERVAL)
+        self.leadership.map(|leadership| leadership.committed.sent_at + RENEW_INTERVAL)
     }
 
     /// Every write transaction renews the leader row, so an empty transaction is a renewal.
     pub(super) async fn renew_leadership(&mut self) -> Result<(), StoreError> {
         self.write(Vec::new()).await?;
         Ok(())
+    }
+
+    /// Makes the leader row last longer until [`Self::shorten_leadership`], for work that may delay the next renewal.
+    pub(super) async fn extend_leadership(&mut self) -> Result<(), StoreError> {
+        let Some(leadership) = &mut self.leadership else { return Ok(()) };
+        leadership.is_extended = true;
+        self.renew_leadership().await
+    }
+
+    /// Makes [`Self::leadership_deadline`] earlier. Whoever relies on the deadline has to learn of that before the next
+    /// renewal, which shortens the leader row too.
+    pub(super) fn shorten_leadership(&mut self) {
+        let Some(leadership) = &mut self.leadership else { return };
+        leadership.is_extended = false;
+        leadership.committed.expires_at = leadership.committed.expires_at.min(leadership.next_expiry(Instant::now()));
     }
 
     pub(super) async fn resign(&mut self) -> Result<(), StoreError> {
@@ -115,9 +157,12 @@ impl Store {
             return Ok(());
         }
         let leadership = self.leadership.as_mut().ok_or(StoreError::NotLeader)?;
-        leadership.transaction_began_at = Instant::now();
+        let sent_at = Instant::now();
+        // The actors rely on the committed expiry until this transaction commits.
+        let expires_at = leadership.next_expiry(sent_at).max(leadership.committed.expires_at);
+        leadership.pending = Renewal { sent_at, expires_at };
         let epoch = leadership.epoch;
-        let duration = LEADERSHIP_DURATION.as_millis();
+        let duration = (expires_at - sent_at).as_millis();
         let renew = format!(
             "UPDATE leader SET expires = {NOW_MILLIS} + {duration} WHERE epoch = {epoch} AND expires > {NOW_MILLIS}"
         );
@@ -133,7 +178,10 @@ impl Store {
     pub(super) async fn commit_write(&mut self) -> Result<(), StoreError> {
         self.database.commit().await?;
         if let Some(leadership) = &mut self.leadership {
-            leadership.renewed_at = leadership.transaction_began_at;
+            leadership.committed = leadership.pending;
+            if leadership.pending.sent_at.elapsed() > SLOW_TRANSACTION {
+                leadership.slow_until = Instant::now() + SLOW_PERIOD;
+            }
         }
         Ok(())
     }

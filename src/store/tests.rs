@@ -376,6 +376,32 @@ async fn a_leader_that_freezes_in_a_transaction_loses_the_leadership() {
     assert!(second.state().await.unwrap().clusters.is_empty());
 }
 
+/// The whole seconds for which a renewal makes the leader row valid.
+async fn renewed_seconds(store: &mut Store) -> Result<i64, StoreError> {
+    store.begin_write().await?;
+    let select = Statement::new(format!("SELECT expires - {} FROM leader", election::NOW_MILLIS));
+    let millis: Option<i64> = store.database.fetch_scalar(select).await?;
+    store.commit_write().await?;
+    Ok(millis.unwrap() / 1000)
+}
+
+#[tokio::test]
+async fn the_leadership_is_short_except_during_slow_work_and_after_a_slow_transaction() {
+    let store = open_as_leader(&postgres_location().await).await;
+    let (writer, task) = writer::StoreWriter::new(store).await.unwrap();
+    tokio::spawn(task);
+    let renewed = async || writer.with_store(|store| Box::pin(renewed_seconds(store))).await.unwrap();
+    let sleep = |seconds| vec![Statement::new(format!("SELECT pg_sleep({seconds})"))];
+    assert!(renewed().await <= 4);
+    assert!(writer.with_store_slowly(|store| Box::pin(renewed_seconds(store))).await.unwrap() > 4);
+    assert!(renewed().await <= 4);
+
+    writer.with_store(move |store| Box::pin(store.write(sleep(1.1)))).await.unwrap();
+    assert!(renewed().await > 4);
+    writer.with_store(move |store| Box::pin(store.write(sleep(4.5)))).await.unwrap();
+    assert!(renewed().await > 4 && writer.is_leader());
+}
+
 #[tokio::test]
 async fn a_pending_command_is_applied_once_by_the_next_leader() {
     let location = postgres_location().await;

@@ -27,6 +27,9 @@ use crate::domain::{
 /// The most requests in one batch. This bounds how long one commit can delay another.
 const MAX_BATCH_SIZE: usize = 256;
 
+/// A batch with more changes may be slow to store, as when a run begins in a large fleet.
+const MAX_QUICK_CHANGES: usize = 2000;
+
 /// The changes of one batch, sent to each subscriber after they are stored.
 #[derive(Clone, Message)]
 #[rtype("()")]
@@ -46,6 +49,7 @@ enum WriterRequest {
     State(Option<ClusterName>, ReplySender<State>),
     IdentitiesAt(String, ReplySender<Option<IdentityHistory>>),
     WithStore(StoreFn),
+    WithStoreSlowly(StoreFn),
     Close(ReplySender<()>),
 }
 
@@ -66,6 +70,7 @@ impl StoreWriter {
         let id = store.id().await?;
         let state = store.state().await?;
         let is_shared = store.database.is_shared();
+        store.shorten_leadership();
         store.renew_leadership().await?;
         let (requests, queue) = mpsc::unbounded_channel();
         let (status_sender, status) = watch::channel(Ok(store.leadership_deadline()));
@@ -158,22 +163,34 @@ impl StoreWriter {
         &self,
         work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
     ) -> Result<T, StoreError> {
-        self.request(|reply| {
-            WriterRequest::WithStore(Box::new(|store| {
-                Box::pin(async {
-                    let output = work(store).await?;
-                    _ = reply.send(Ok(output));
-                    Ok(())
-                })
-            }))
-        })
-        .await
+        self.request(|reply| WriterRequest::WithStore(replying(work, reply))).await
+    }
+
+    /// Like [`Self::with_store`], for `work` that may take seconds in a large store.
+    pub async fn with_store_slowly<T: Send + 'static>(
+        &self,
+        work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.request(|reply| WriterRequest::WithStoreSlowly(replying(work, reply))).await
     }
 
     /// Finishes the queued requests, and closes the store.
     pub async fn close(&self) -> Result<(), StoreError> {
         self.request(WriterRequest::Close).await
     }
+}
+
+fn replying<T: Send + 'static>(
+    work: impl for<'a> FnOnce(&'a mut Store) -> BoxFuture<'a, Result<T, StoreError>> + Send + 'static,
+    reply: ReplySender<T>,
+) -> StoreFn {
+    Box::new(|store| {
+        Box::pin(async {
+            let output = work(store).await?;
+            _ = reply.send(Ok(output));
+            Ok(())
+        })
+    })
 }
 
 /// The task behind a [`StoreWriter`].
@@ -223,6 +240,11 @@ impl WriterTask<'_> {
                         _ = reply.send(Ok(self.state.identities_at(&address)))
                     }
                     WriterRequest::WithStore(work) => work(&mut self.store).await?,
+                    WriterRequest::WithStoreSlowly(work) => {
+                        self.extend_leadership().await?;
+                        work(&mut self.store).await?;
+                        self.shorten_leadership();
+                    }
                     WriterRequest::Close(reply) => {
                         _ = reply.send(self.store.close().await);
                         return Ok(());
@@ -236,9 +258,12 @@ impl WriterTask<'_> {
     /// Stores the commits, publishes the leadership's new deadline, notifies the subscribers, and then replies.
     async fn commit_batch(&mut self, commits: Vec<(Vec<Change>, ReplySender<()>)>) -> Result<(), StoreError> {
         let transitions: Vec<_> = commits.iter().map(|(changes, _)| changes.as_slice()).collect();
-        let is_empty = transitions.iter().all(|changes| changes.is_empty());
-        let results = if is_empty { vec![Ok(()); commits.len()] } else { self.store.commit(&transitions).await? };
-        self.publish_deadline();
+        let count: usize = transitions.iter().map(|changes| changes.len()).sum();
+        if count > MAX_QUICK_CHANGES {
+            self.extend_leadership().await?;
+        }
+        let results = if count == 0 { vec![Ok(()); commits.len()] } else { self.store.commit(&transitions).await? };
+        self.shorten_leadership();
         let mut stored = Vec::new();
         let mut replies = Vec::new();
         for ((changes, reply), result) in commits.into_iter().zip(results) {
@@ -261,6 +286,17 @@ impl WriterTask<'_> {
             _ = reply.send(result);
         }
         Ok(())
+    }
+
+    async fn extend_leadership(&mut self) -> Result<(), StoreError> {
+        self.store.extend_leadership().await?;
+        self.publish_deadline();
+        Ok(())
+    }
+
+    fn shorten_leadership(&mut self) {
+        self.store.shorten_leadership();
+        self.publish_deadline();
     }
 
     fn publish_deadline(&self) {
