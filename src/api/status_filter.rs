@@ -6,7 +6,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use strum::IntoEnumIterator;
 
 use super::status::StatusOutline;
-use crate::domain::{types::selector::Selector, upgrade::Phase};
+use crate::domain::{
+    types::{names::ClusterName, selector::Selector},
+    upgrade::Phase,
+};
 
 /// The part of the status that a caller wants. The default is all of it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::IntoParams)]
@@ -61,12 +64,12 @@ impl StatusFilter {
             }
         }
 
-        let all_clusters = clusters.len();
-        clusters.retain(|own| {
-            cluster.as_deref().is_none_or(|wanted| wanted == own.name.as_str())
-                && after.as_deref().is_none_or(|last| last < own.name.as_str())
-                && selector.as_ref().is_none_or(|selector| selector.matches(&own.labels))
-        });
+        let is_wanted = |name: &ClusterName| {
+            cluster.as_deref().is_none_or(|wanted| wanted == name.as_str())
+                && after.as_deref().is_none_or(|last| last < name.as_str())
+        };
+        clusters
+            .retain(|own| is_wanted(&own.name) && selector.as_ref().is_none_or(|labels| labels.matches(&own.labels)));
         if rollout.is_some() || !phase.is_empty() {
             let with_upgrade: HashSet<_> =
                 rollouts.iter().flat_map(|(_, upgrades)| upgrades).map(|upgrade| &upgrade.id.cluster).collect();
@@ -76,15 +79,58 @@ impl StatusFilter {
             clusters.truncate(limit);
             status.next = clusters.last().map(|last| last.name.clone());
         }
-        if clusters.len() < all_clusters {
-            let shown: HashSet<_> = clusters.iter().map(|own| &own.name).collect();
-            for (_, upgrades) in &mut rollouts {
-                upgrades.retain(|upgrade| shown.contains(&upgrade.id.cluster));
-            }
+        // An upgrade may outlast its cluster's entry, so a page is a range of names.
+        let is_in_page = |name: &ClusterName| is_wanted(name) && status.next.as_ref().is_none_or(|last| name <= last);
+        let selected: Option<HashSet<_>> = selector.as_ref().map(|_| clusters.iter().map(|own| &own.name).collect());
+        for (_, upgrades) in &mut rollouts {
+            upgrades.retain(|upgrade| {
+                let name = &upgrade.id.cluster;
+                is_in_page(name) && selected.as_ref().is_none_or(|selected| selected.contains(name))
+            });
         }
         if selector.is_some() || !phase.is_empty() {
             rollouts.retain(|(_, upgrades)| !upgrades.is_empty());
         }
         (status.rollouts, *upgrades) = rollouts.into_iter().unzip();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{
+        api::status::Status,
+        domain::events::state::ClusterState,
+        testing::fixtures::{new_upgrade, upgrading},
+    };
+
+    /// The clusters of the upgrades that the filter leaves. The clusters `b` and `d` have left the fleet file.
+    fn shown(filter: Value) -> String {
+        let rollout = json!({
+            "name": "cart", "run": 1, "version": "1.1.0", "driver": "statefulSet", "reversible": true,
+            "phase": "Progressing", "reason": "", "message": "", "pinnedImages": [], "onBlockedVersion": [],
+            "waves": [], "upgrades": [],
+        });
+        let status: Status = serde_json::from_value(json!({"clusters": [], "rollouts": [rollout]})).unwrap();
+        let mut outline = StatusOutline {
+            status,
+            clusters: ["a", "c"].map(|name| Arc::new(ClusterState::new(name.into()))).into(),
+            upgrades: vec![[new_upgrade("a"), upgrading("b"), new_upgrade("c"), upgrading("d")].map(Arc::new).into()],
+        };
+        serde_json::from_value::<StatusFilter>(filter).unwrap().apply(&mut outline);
+        outline.upgrades.concat().iter().map(|upgrade| upgrade.id.cluster.as_str()).collect()
+    }
+
+    #[test]
+    fn pages_and_filters_have_the_upgrades_of_clusters_that_left_the_fleet_file() {
+        assert_eq!(shown(json!({"limit": 1})), "a");
+        assert_eq!(shown(json!({"limit": 1, "after": "a"})), "bcd");
+        assert_eq!(shown(json!({"phase": "Upgrading"})), "bd");
+        assert_eq!(shown(json!({"cluster": "b"})), "b");
+        assert_eq!(shown(json!({"selector": "!env"})), "ac");
     }
 }

@@ -3,6 +3,7 @@
 import { errorMessage, followEvents, get, isUnauthorized, token } from "./api.js";
 import { buildFleet } from "./fleet.js";
 import { redraw, state } from "./state.js";
+import { readStatus } from "./status.js";
 
 /** The status is also polled, because an upgrade's progress produces no event. */
 const POLL_MS = { active: 2000, idle: 10_000, hidden: 60_000 };
@@ -18,10 +19,13 @@ export function requestRefresh() {
 /** @param {number} ms */
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-async function refresh() {
+/** @param {boolean} wasRequested */
+async function refresh(wasRequested) {
   const bearer = token.get();
   try {
-    Object.assign(state, { fleet: buildFleet(await get("status")), outage: "", readAt: Date.now() });
+    const status = await readStatus(wasRequested || !state.fleet || Boolean(state.outage));
+    const fleet = status === state.fleet?.status ? state.fleet : buildFleet(status);
+    Object.assign(state, { fleet, outage: "", readAt: Date.now() });
     if ((bearer || state.signInUrl) && !state.identity) identify(bearer);
   } catch (error) {
     if (!isUnauthorized(error)) state.outage = errorMessage(error);
@@ -51,9 +55,10 @@ function pollInterval() {
 
 async function poll() {
   for (;;) {
+    const wasRequested = isRefreshRequested;
     isRefreshRequested = false;
     const startedAt = Date.now();
-    if (!state.needsLogin) await refresh();
+    if (!state.needsLogin) await refresh(wasRequested);
     // A large fleet is read less often, so that the page stays idle most of the time.
     await sleep(Math.max(MIN_POLL_GAP_MS, Math.min(5000, (Date.now() - startedAt) * 4)));
     while (!(isRefreshRequested && !document.hidden) && Date.now() - startedAt < pollInterval()) await sleep(100);

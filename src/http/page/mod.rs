@@ -31,6 +31,7 @@ const ASSETS: &[(&str, &str)] = files![
     "logo.svg",
     "main.js",
     "state.js",
+    "status.js",
     "steer.js",
     "timeline.js",
     "views.css",

@@ -3,11 +3,19 @@
 /**
  * @typedef {{reason: string, message: string}} Wait
  * @typedef {{by: string, at: string, reason: string | null}} Note
- * @typedef {{clusters: Cluster[], rollouts: Rollout[], fleetError: string | null, paused: Note | null}} Status
  * @typedef {Wait & {type: string, status: string, lastTransitionTime: string}} Condition
  * @typedef {Wait & {name: string, phase: string, needsApproval: boolean, soakRemainingSeconds: number} & Approvals} Wave
  * @typedef {{approvals?: {by: string}[], approvalsMissing?: number, approverGroups?: string[]}} Approvals
  * @typedef {{name: string, role: "viewer" | "operator", kind: string, grants: string[]}} Identity
+ */
+
+/**
+ * @typedef {object} Status
+ * @property {Cluster[]} clusters
+ * @property {Rollout[]} rollouts
+ * @property {string | null} fleetError
+ * @property {Note | null} paused
+ * @property {string | null} [next]
  */
 
 /**

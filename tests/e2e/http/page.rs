@@ -167,3 +167,23 @@ async fn a_halt_a_missing_canary_and_a_bad_version_are_each_lifted_by_their_own_
     confirm(&browser).await;
     browser.wait_for_text("upgrade[data-cluster=prod][data-category=done]", "1.0.0 → 1.1.0").await;
 }
+
+#[tokio::test]
+async fn the_page_reads_a_large_fleet_in_pages_and_polls_the_summary() {
+    let last = Member::running(Backend::Simulated, "last", "1.0.0").await;
+    let env = TestEnv::new(&[&last], rollout("1.1.0", json!({"selector": "name=last", "paused": true})));
+    env.edit_fleet(|fleet| {
+        let others = (0..1000).map(|number| json!({"name": format!("idle-{number}"), "kubeconfig": "last.kubeconfig"}));
+        fleet["clusters"].as_array_mut().unwrap().extend(others);
+    });
+    let daemon = env.start_daemon(&[]).await;
+    let browser = Browser::open(&format!("http://{}/", daemon.address)).await;
+    browser.wait_for_text("attention", "1,001 clusters").await;
+    env.patch_rollout(json!({"paused": false}));
+    browser.wait_for_count("upgrade[data-cluster=last][data-phase=Upgraded]", 1).await;
+
+    let urls = "performance.getEntriesByType('resource').map((entry) => entry.name).join(' ') + ' '";
+    let requested =
+        wait_until(async || browser.eval(urls).await.to_string(), |urls| urls.contains("/api/v1/summary ")).await;
+    assert!(!requested.contains("/api/v1/status "), "{requested}");
+}
