@@ -12,28 +12,40 @@ use crate::{
     process::Process,
     simulation::{Simulation, last_upgrade_end, wait_for_metric},
     support::{
-        campaign::{Report, run_campaign, scenario::Scenario},
+        campaign::{report::Report, run_campaign, scenario::Scenario},
         member::Backend,
         replicas::{LeaderLoss, fail_over},
     },
 };
 
 fn print_report(report: &Report) {
-    eprint!("{}", report.logs);
     print!("{report}");
     goal(report.violations.is_empty(), "no invariant violated");
 }
 
 pub fn core(runs: u64, seed: u64) {
     let mut fired = FaultCounts::default();
-    let violations = fleetup::simulate_faults(seed..seed + runs, &mut fired);
+    let middle = seed + runs / 2;
+    let halves = [seed..middle, middle..seed + runs].map(|seeds| {
+        std::thread::spawn(|| {
+            let mut fired = FaultCounts::default();
+            (fleetup::simulate_faults(seeds, &mut fired), fired)
+        })
+    });
+    let mut violations = Vec::new();
+    for (found, counts) in halves.map(|thread| thread.join().unwrap()) {
+        violations.extend(found);
+        for (fault, count) in counts.0 {
+            *fired.0.entry(fault).or_default() += count;
+        }
+    }
     println!("{runs} runs, {} invariants violated", violations.len());
     for (seed, violation) in &violations {
         println!("seed {seed}: {violation}");
     }
     print_fired(&fired);
     goal(violations.is_empty(), "no invariant violated");
-    fortnights(seed..seed + runs / 1000);
+    fortnights(seed..seed + (runs / 1000).min(10));
 }
 
 fn print_fired(fired: &FaultCounts) {
@@ -69,6 +81,12 @@ pub async fn campaign(runs: usize, seed: u64, concurrency: usize) {
     goal(runs < 100 || report.unfired_faults().is_empty(), "every kind of fault fired");
 }
 
+pub async fn replace(runs: usize, seed: u64, concurrency: usize) {
+    let binary = std::env::var("FLEETUP_TEST_RELEASED").expect("FLEETUP_TEST_RELEASED should name the released binary");
+    let scenarios = (seed..).take(runs).map(|seed| Scenario::replacing(seed, &binary));
+    print_report(&run_campaign(Backend::Simulated, scenarios, concurrency).await);
+}
+
 pub async fn kills(count: usize, seed: u64) {
     let mut report = Report::default();
     while report.fired.get("Kill").copied().unwrap_or(0) < count.try_into().unwrap() {
@@ -94,7 +112,10 @@ pub async fn failovers(times: usize) {
                 .collect::<Vec<_>>()
         );
     }
-    goal(all.iter().all(|(_, took)| *took < Duration::from_secs(15)), "a failover within 15 s");
+    for (loss, took) in all {
+        goal(took < Duration::from_secs(15), "a failover within 15 s");
+        goal(loss != LeaderLoss::Killed || took < Duration::from_secs(5), "a failover within 5 s of a kill");
+    }
 }
 
 /// The same 450 clusters are upgraded twice: alone, and beside 50 clusters that accept requests and never respond.

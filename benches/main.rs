@@ -7,6 +7,7 @@ mod gap;
 mod git;
 mod inventory;
 mod large_clusters;
+mod leader;
 mod process;
 mod race;
 mod report;
@@ -37,11 +38,15 @@ const USAGE: &str = "Name a benchmark:
   git                     500 clusters in one repository, 50 at a time
   report                  a report over 1,000,000 attempts, while upgrades run
   endurance [MINUTES]     rollouts and reloads without a break
-  core [RUNS [SEED]]      faults, for the decision core on virtual time; a fortnight for each 1000 runs
+  core [RUNS [SEED]]      faults, for the decision core on virtual time; and up to 10 fortnights
   campaign [RUNS [SEED [AT_ONCE]]]
                           faults for each driver, on the simulator
+  replace [RUNS [SEED [AT_ONCE]]]
+                          those faults, after replacing the binary in FLEETUP_TEST_RELEASED in mid-run
   kills [KILLS [SEED]]    kill -9, on real API servers
   failover [TIMES]        losing the leader
+  leader [MINUTES [BUSY_THREADS]]
+                          keeping the leader on busy cores; default: 60 and 8
   hanging                 a tenth of 500 clusters never answers";
 
 static MISSED: AtomicBool = AtomicBool::new(false);
@@ -74,8 +79,10 @@ async fn main() -> ExitCode {
         Some("git") => git::run().await,
         Some("report") => report::run().await,
         Some("endurance") => endurance::run(number(0, 30)).await,
-        Some("core") => faults::core(number(0, 10_000) as u64, number(1, 0) as u64),
+        Some("core") => faults::core(number(0, 100_000) as u64, number(1, 0) as u64),
         Some("campaign") => faults::campaign(number(0, 500), number(1, 0) as u64, number(2, 32)).await,
+        Some("replace") => faults::replace(number(0, 55), number(1, 0) as u64, number(2, 32)).await,
+        Some("leader") => leader::run(number(0, 60), number(1, 8)).await,
         Some("kills") => faults::kills(number(0, 100), number(1, 0) as u64).await,
         Some("failover") => faults::failovers(number(0, 20)).await,
         Some("hanging") => faults::hanging().await,

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use fleetup::sim::{
     SimCluster,
     kinds::{self, ResourceKind},
-    remote::{JsonApi, items},
-    standins::StandIns,
+    remote::{JsonApi, is_true, items, run_operator},
+    standins::{StandIns, bookkeeper::Bookkeeper, flux::Flux, kubeblocks::KubeBlocks},
     workload,
 };
 use serde_json::{Value, json};
@@ -19,14 +19,18 @@ use crate::{
         Task,
         api_proxy::ApiProxy,
         control_plane,
+        targets::operator::recipe,
         test_env::{Daemon, TestEnv},
     },
 };
 
-const DRIVERS: [(&str, &ResourceKind); 3] = [
+const DRIVERS: [(&str, &ResourceKind); 6] = [
     ("statefulSet", &kinds::namespaced("apps/v1", "statefulsets", "StatefulSet")),
     ("deployment", &kinds::namespaced("apps/v1", "deployments", "Deployment")),
     ("daemonSet", &kinds::namespaced("apps/v1", "daemonsets", "DaemonSet")),
+    ("bookkeeper", kinds::BOOKKEEPER),
+    ("kubeblocks", kinds::DATABASE),
+    ("resource", kinds::HELM_RELEASE),
 ];
 const PODS: u32 = 3;
 const TARGETS_PER_NAMESPACE: usize = 10;
@@ -39,26 +43,69 @@ struct TargetCost {
     cpu: Duration,
 }
 
-/// Creates the targets, and returns the tasks of their controllers once every pod is ready.
+/// A target of this kind on the version 1.0.0.
+fn target(kind: &ResourceKind, name: &str) -> Value {
+    let component = json!({"name": "db", "componentDef": "db", "serviceVersion": "1.0.0", "replicas": PODS});
+    let mut object = match kind.name {
+        "BookkeeperCluster" => json!({"spec": {"version": "1.0.0", "replicas": PODS}}),
+        "Cluster" => json!({"spec": {"componentSpecs": [component]}}),
+        "HelmRelease" => json!({"spec": {"chart": {"spec": {"chart": "db", "version": "1.0.0"}}}}),
+        _ => workload::stateful_set(name, "shop/db:1.0.0", PODS),
+    };
+    object["metadata"]["labels"]["tier"] = json!("db");
+    if kind.name != "StatefulSet" {
+        json_patch::merge(&mut object["spec"], &json!({"serviceName": null, "updateStrategy": null}));
+    }
+    object
+}
+
+fn is_ready(status: &Value) -> bool {
+    let has_pods = status["readyReplicas"] == PODS || status["numberAvailable"] == PODS;
+    has_pods || status["phase"] == "Running" || is_true(status, "Ready")
+}
+
+/// Starts the controllers or the operator for the targets of this kind in one namespace.
+fn start_controller(cluster: &SimCluster, kind: &'static ResourceKind, namespace: &str) -> Task {
+    let (client, faults, namespace) = (cluster.client(), cluster.faults.subscribe(), namespace.to_owned());
+    Task::spawn(async move {
+        let api = |kind| JsonApi::new(&client, kind, &namespace);
+        match kind.name {
+            "BookkeeperCluster" => run_operator(Bookkeeper(api(kind)), &[api(kind)], faults).await,
+            "HelmRelease" => run_operator(Flux(api(kind)), &[api(kind)], faults).await,
+            "Cluster" => {
+                let operator = KubeBlocks { clusters: api(kind), requests: api(kinds::OPS_REQUEST) };
+                run_operator(operator, &[api(kind), api(kinds::OPS_REQUEST)], faults).await;
+            }
+            _ => StandIns { client, namespace: Some(namespace), controllers: true, faults }.run().await,
+        }
+    })
+}
+
+/// Adds both versions to KubeBlocks' catalogue.
+async fn publish_versions(cluster: &SimCluster) {
+    let versions = ["1.0.0", "1.1.0"];
+    let releases = versions
+        .map(|version| json!({"name": version, "serviceVersion": version, "images": {"db": format!("db:{version}")}}));
+    let spec = json!({"releases": releases, "compatibilityRules": [{"compDefs": ["db"], "releases": versions}]});
+    let api = JsonApi::new(&cluster.client(), kinds::COMPONENT_VERSION, "");
+    api.create("db", json!({"spec": spec})).await.unwrap();
+    api.patch_status("db", json!({"phase": "Available", "observedGeneration": 1})).await.unwrap();
+}
+
+/// Creates the targets, and returns the tasks of their controllers once every target is ready.
 async fn populate(cluster: &SimCluster, kind: &'static ResourceKind, count: usize) -> Vec<Task> {
     let client = cluster.client();
     let mut controllers = Vec::new();
     workload::namespace(&client, "kube-system").await.unwrap();
+    publish_versions(cluster).await;
     for index in 0..count {
         let namespace = format!("team-{:03}", index / TARGETS_PER_NAMESPACE);
         if index % TARGETS_PER_NAMESPACE == 0 {
-            let (client, namespace, faults) = (client.clone(), Some(namespace.clone()), cluster.faults.subscribe());
-            controllers.push(Task::spawn(StandIns { client, namespace, controllers: true, faults }.run()));
+            controllers.push(start_controller(cluster, kind, &namespace));
         }
         let name = format!("db-{index:04}");
-        let mut object = workload::stateful_set(&name, "shop/db:1.0.0", PODS);
-        object["metadata"]["labels"]["tier"] = json!("db");
-        if kind.name != "StatefulSet" {
-            json_patch::merge(&mut object["spec"], &json!({"serviceName": null, "updateStrategy": null}));
-        }
         let api = JsonApi::new(&client, kind, &namespace);
-        api.create(&name, object).await.unwrap();
-        let is_ready = |status: &Value| status["readyReplicas"] == PODS || status["numberAvailable"] == PODS;
+        api.create(&name, target(kind, &name)).await.unwrap();
         while !is_ready(&api.get(&name).await.unwrap()["status"]) {
             tokio::task::yield_now().await;
         }
@@ -99,11 +146,13 @@ async fn measure(driver: &str, kind: &'static ResourceKind, count: usize) -> Tar
     let proxy = ApiProxy::start(cluster.client()).await;
     let env = TestEnv::empty();
     env.write("one.json", control_plane::kubeconfig("one", &json!({"server": proxy.url}), &json!({})).to_string());
+    let mut settings = if driver == "resource" { recipe("flux") } else { json!({}) };
+    json_patch::merge(&mut settings, &json!({driver: {"namespace": "*", "name": null, "selector": "tier=db"}}));
     let write_fleet = |version: &str| {
         let rollout = json!({
             "name": "db", "version": version, "stableFor": "0s",
             "maxConcurrent": CONCURRENCY, "maxConcurrentPerCluster": CONCURRENCY,
-            "driver": {driver: {"namespace": "*", "selector": "tier=db"}},
+            "driver": settings,
         });
         let fleet = json!({"clusters": [{"name": "one", "kubeconfig": "one.json"}], "rollouts": [rollout]});
         env.write("fleet.yaml", fleet.to_string());

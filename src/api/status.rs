@@ -6,19 +6,22 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{follow::FollowStatus, hooks::HookStatus};
-use crate::domain::{
-    events::state::{ClusterState, State},
-    forecast::Forecast,
-    health::Condition,
-    run::{Run, RunPhase, WavePhase, WaveState},
-    steering::Note,
-    types::{
-        names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, WaveName},
-        step::Step,
-        version::{Stream, Version},
-        wait::Wait,
+use crate::{
+    domain::{
+        events::state::{ClusterState, State},
+        forecast::Forecast,
+        health::Condition,
+        run::{Run, RunPhase, WavePhase, WaveState},
+        steering::Note,
+        types::{
+            names::{ClusterName, Labels, RolloutName, RunNumber, TargetName, WaveName},
+            step::Step,
+            version::{Stream, Version},
+            wait::Wait,
+        },
+        upgrade::{Phase, SoakRole, Upgrade, attempt::Progress},
     },
-    upgrade::{Phase, SoakRole, Upgrade, attempt::Progress},
+    util::fail_point,
 };
 
 /// The state of all clusters and rollouts.
@@ -304,7 +307,7 @@ impl UpgradeStatus {
     }
 
     pub fn of(upgrade: &Upgrade) -> Self {
-        let (reason, message) = reason_and_message(upgrade.waits().next());
+        let (reason, message) = reason_and_message(upgrade.waits().find(|_| fail_point::guard_is_on("wait_reason")));
         let attempt = upgrade.attempt();
         let path = &upgrade.path;
         let has_ended = attempt.is_some_and(|attempt| attempt.result.is_some());
@@ -329,6 +332,7 @@ impl UpgradeStatus {
             state: upgrade.driver_state.clone(),
             incident: upgrade
                 .incident()
+                .filter(|_| fail_point::guard_is_on("incident"))
                 .map(|incident| IncidentStatus { since: incident.since, message: incident.cause.clone() }),
             excused: upgrade.on_version().is_some_and(|on_version| on_version.soak_role != SoakRole::Counted),
             counts_as_failure: upgrade.counts_as_failure(),

@@ -21,9 +21,12 @@ use super::{
     error::{ApiError, ErrorKind},
     rbac::Permission,
 };
-use crate::domain::{
-    types::wait::{Reason, Wait},
-    upgrade::orphan::{OrphanEvidence, OrphanEvidenceKind},
+use crate::{
+    domain::{
+        types::wait::{Reason, Wait},
+        upgrade::orphan::{OrphanEvidence, OrphanEvidenceKind},
+    },
+    util::fail_point,
 };
 
 const DURATION_SECONDS: i32 = 30;
@@ -155,6 +158,10 @@ impl TargetLease {
     /// Acquires the Lease, or renews it when renewal is due. Nothing may be written unless this succeeds.
     pub async fn acquire_or_renew(&mut self, client: &Client, identity: &str) -> Result<(), Wait> {
         if self.renewed_at().is_some_and(|at| at.elapsed() < RENEW_INTERVAL) {
+            return Ok(());
+        }
+        if !fail_point::guard_is_on("lease") {
+            self.held = Some((Box::default(), Instant::now()));
             return Ok(());
         }
         let known = match self.held.take() {

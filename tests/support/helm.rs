@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
@@ -201,11 +200,10 @@ pub fn driver(chart: &str, extra: Value) -> Value {
 pub fn write_wrapper(env: &TestEnv, program: &str, before: &str) {
     let folder = env.path("").display().to_string();
     let real = find(program).display().to_string();
-    env.write(
+    env.write_script(
         "helm",
-        format!(
+        &format!(
             "#!/bin/sh\nfolder={folder} real={real}\necho $$ \"$@\" >>$folder/helm.log\n{before}\nexec $real \"$@\"\n"
         ),
     );
-    fs::set_permissions(env.path("helm"), fs::Permissions::from_mode(0o755)).unwrap();
 }

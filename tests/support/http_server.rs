@@ -48,6 +48,19 @@ impl HttpServer {
         F: Future<Output = Response<B>> + Send + 'static,
         B: Into<Bytes> + Send + 'static,
     {
+        Self::start_binary(has_tls, move |request| respond(request.map(|body| String::from_utf8_lossy(&body).into())))
+            .await
+    }
+
+    /// Like [`Self::start`], for requests whose bodies are not text.
+    pub async fn start_binary<F, B>(
+        has_tls: bool,
+        respond: impl Fn(Request<Bytes>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Response<B>> + Send + 'static,
+        B: Into<Bytes> + Send + 'static,
+    {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("{}://{}", if has_tls { "https" } else { "http" }, listener.local_addr().unwrap());
         let (acceptor, authority) = has_tls.then(self_signed_tls).unzip();
@@ -62,7 +75,7 @@ impl HttpServer {
                     async move {
                         let (head, body) = request.into_parts();
                         let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
-                        let response = respond(Request::from_parts(head, String::from_utf8_lossy(&body).into())).await;
+                        let response = respond(Request::from_parts(head, body)).await;
                         Ok::<_, Infallible>(response.map(|body| Full::new(body.into())))
                     }
                 });

@@ -89,6 +89,11 @@ impl Issuer {
         self.state.lock().unwrap().sign(claims)
     }
 
+    /// Makes the provider call itself by the URL of a proxy in front of it.
+    pub fn advertise(&self, url: &str) {
+        self.state.lock().unwrap().url = url.to_owned();
+    }
+
     pub fn set_down(&self, is_down: bool) {
         self.state.lock().unwrap().is_down = is_down;
     }

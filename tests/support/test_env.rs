@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    os::unix::fs::PermissionsExt,
     path::PathBuf,
     process::Stdio,
 };
@@ -120,6 +121,11 @@ impl TestEnv {
         self.write("fleet.yaml", format!("{fleet:#}"));
     }
 
+    pub fn write_script(&self, name: &str, content: &str) {
+        self.write(name, content);
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -138,8 +144,12 @@ impl TestEnv {
 
     /// A fleetup command with a cleared environment, so that it can never use the developer's kubeconfig.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command =
-            Command::new(std::env::var("FLEETUP_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_fleetup").into()));
+        self.command_of(&std::env::var("FLEETUP_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_fleetup").into()), args)
+    }
+
+    /// Like [`Self::command`], for another build of fleetup.
+    pub fn command_of(&self, binary: &str, args: &[&str]) -> Command {
+        let mut command = Command::new(binary);
         command.args(args).current_dir(self.folder.path()).stdin(Stdio::null()).kill_on_drop(true).env_clear();
         command.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.folder.path());
         command.env("FLEETUP_LISTEN", "127.0.0.1:0").envs(self.variables.iter().cloned());
@@ -279,6 +289,13 @@ pub struct Daemon<'a> {
 }
 
 impl Daemon<'_> {
+    /// Sends this token with every later request.
+    pub fn use_token(&mut self, token: &str) {
+        let header = (http::header::AUTHORIZATION, format!("Bearer {token}").parse().unwrap());
+        let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
+        self.client = builder.default_headers([header].into_iter().collect()).build().unwrap();
+    }
+
     pub fn request(&self, path: &str) -> reqwest::RequestBuilder {
         self.client.get(format!("http://{}{path}", self.address))
     }

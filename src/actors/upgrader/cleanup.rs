@@ -20,6 +20,7 @@ use crate::{
         },
     },
     drivers::{Action, AttemptContext, CleanupAction, Observation},
+    util::fail_point,
 };
 
 impl AttemptTask<'_> {
@@ -46,6 +47,7 @@ impl AttemptTask<'_> {
         let is_target_untouched = outcome == Some(AttemptOutcome::Failed) && !context.has_started && !attempt.prepared;
         let (from, to) = attempt.judged_versions();
         if !is_target_untouched
+            && fail_point::guard_is_on("cleanup")
             && let Some(action) = observation.cleanup(&AttemptContext { from, to, ..*context }, has_failed)
         {
             if let Some(flow) = self.perform_cleanup(action, session).await? {

@@ -1,7 +1,5 @@
 //! The driver `git`, with the real `git`, and stand-ins for Flux and Argo CD.
 
-mod controllers;
-mod forges;
 mod gitea;
 mod pull_requests;
 mod push;
@@ -9,24 +7,13 @@ mod verify;
 
 use serde_json::{Value, json};
 
-use self::controllers::Controller;
 use crate::support::{
     git::Repository,
+    gitops::{Controller, file_of, manifest},
     member::{Backend, Member},
     test_env::{Daemon, TestEnv, phase_and_reason, rollout, upgrade},
     wait_until,
 };
-
-/// A cluster's file, as people save it.
-fn manifest(version: &str) -> String {
-    format!(
-        "# The shop's cart\r\nspec:\r\n  chart:\r\n    spec:\r\n      version:  '{version}'   # see the changelog\r\n"
-    )
-}
-
-fn file_of(cluster: &str) -> String {
-    format!("clusters/{cluster}/cart.yaml")
-}
 
 /// Clusters whose StatefulSet `cart` a controller keeps at the version in the cluster's file.
 struct GitFleet {

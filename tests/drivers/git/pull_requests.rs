@@ -2,12 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    Controller, GitFleet, file_of,
-    forges::{Forge, Pull, TOKEN},
-    manifest, wait_for_message,
+use super::{Controller, GitFleet, file_of, manifest, wait_for_message};
+use crate::support::{
+    assert_contains_all,
+    forge::{Forge, Pull, TOKEN},
+    git::Repository,
+    member::Backend,
+    wait_until,
 };
-use crate::support::{assert_contains_all, git::Repository, member::Backend, wait_until};
 
 async fn fleet_on(kind: &'static str, clusters: &[&str], merge: bool, extra: Value) -> (GitFleet, Forge) {
     let repository = Repository::create();

@@ -6,8 +6,9 @@ use strum::IntoEnumIterator;
 
 use crate::support::{
     campaign::{
+        guard::Guard,
         run_campaign,
-        scenario::{Fault, Guard, Scenario},
+        scenario::{Fault, Scenario},
     },
     member::{Backend, Member},
     test_env::{TestEnv, rollout},
@@ -15,41 +16,29 @@ use crate::support::{
 
 #[tokio::test]
 async fn a_scenario_for_each_kind_of_fault_violates_no_invariant() {
-    let report = run_campaign(Backend::Simulated, (0..).take(Fault::iter().len()).map(Scenario::new), 8).await;
-    assert!(report.violations.is_empty(), "{}{report}", report.logs);
+    // A test cannot build the released binary, so here this build replaces itself.
+    let replacing = Scenario::replacing(0, env!("CARGO_BIN_EXE_fleetup"));
+    let scenarios = (0..).take(Fault::iter().len()).map(Scenario::new).chain([replacing]);
+    let report = run_campaign(Backend::Simulated, scenarios, 9).await;
+    assert!(report.violations.is_empty(), "{report}");
     // Whether a fault hits a request depends on the machine's timing. The long form requires every fault to fire.
-    assert!(report.unfired_faults().len() <= 6, "{:?} never fired", report.unfired_faults());
+    assert!(report.unfired_faults().len() <= 9, "{:?} never fired", report.unfired_faults());
 }
 
 #[tokio::test]
 async fn killing_the_daemon_on_a_real_api_server_violates_no_invariant() {
     let report = run_campaign(Backend::RealB, [Scenario::kills_only(1)], 1).await;
-    assert!(report.violations.is_empty() && report.fired["Kill"] > 0, "{}{report}", report.logs);
+    assert!(report.violations.is_empty() && report.fired["Kill"] > 0, "{report}");
 }
 
 #[tokio::test]
 async fn the_invariant_checker_reports_each_disabled_guard() {
-    for (guard, expected) in [
-        (Guard::Freeze, "written to under a freeze"),
-        (Guard::WaveOrder, "ahead of the canary"),
-        (Guard::MaxConcurrent, "with no slot free"),
-        (Guard::OnePodAtATime, "pods were down at once"),
-    ] {
-        let scenario = Scenario {
-            faults: Vec::new(),
-            crashing_cluster: None,
-            has_budgets: false,
-            has_hooks: false,
-            follows: false,
-            disabled_guard: Some(guard),
-            ..Scenario::kills_only(1)
-        };
-        let report = run_campaign(Backend::Simulated, [scenario], 1).await;
-        assert!(
-            report.violations.iter().any(|violation| violation.contains(expected)),
-            "{guard:?}: {}{report}",
-            report.logs
-        );
+    let report = run_campaign(Backend::Simulated, Guard::iter().map(Guard::scenario), 8).await;
+    for guard in Guard::iter() {
+        let title = format!("{}:", guard.scenario().title());
+        let is_expected =
+            |violation: &String| violation.starts_with(&title) && violation.contains(guard.expected_violation());
+        assert!(report.violations.iter().any(is_expected), "{guard:?}: {report}");
     }
 }
 

@@ -2,17 +2,17 @@
 
 use futures::FutureExt;
 use serde_json::Value;
-use strum::EnumIter;
+use strum::{EnumIter, IntoEnumIterator};
 
 use crate::support::{
     member::Member,
-    targets::{Fixture, cluster, images, openshift, operator, rolling, stateful_set},
+    targets::{Fixture, cluster, git, helm, images, openshift, operator, rolling, stateful_set},
 };
 
 /// Declares [`Driver`], whose methods call the fixture of each variant.
 macro_rules! drivers {
     ($($variant:ident => $fixture:ty),* $(,)?) => {
-        /// A driver whose target can be simulated.
+        /// A driver, or one way to use a driver.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter)]
         pub enum Driver {
             $($variant),*
@@ -78,4 +78,42 @@ drivers! {
     SystemUpgrade => cluster::K3s,
     ClusterApi => cluster::ClusterApiFixture<false>,
     OpenShift => openshift::ClusterVersion,
+    Command => cluster::CommandFixture,
+    Helm3 => helm::Release<3>,
+    Helm4 => helm::Release<4>,
+    GitPush => git::GitFile,
+    GitPullRequest => git::GitFile,
+}
+
+impl Driver {
+    /// Consecutive seeds take turns through the drivers, and each round through the ways to use them.
+    pub fn of_seed(seed: u64) -> Self {
+        let drivers: Vec<_> = Self::iter().filter(|driver| ![Self::Helm3, Self::GitPush].contains(driver)).collect();
+        let (round, index) = (seed as usize / drivers.len(), seed as usize % drivers.len());
+        match drivers[index] {
+            Self::Helm4 if round % 2 == 1 => Self::Helm3,
+            Self::GitPullRequest if round % 2 == 1 => Self::GitPush,
+            driver => driver,
+        }
+    }
+
+    pub fn is_helm(self) -> bool {
+        matches!(self, Self::Helm3 | Self::Helm4)
+    }
+
+    pub fn is_git(self) -> bool {
+        matches!(self, Self::GitPush | Self::GitPullRequest)
+    }
+
+    /// Whether a program changes the target, in place of the daemon.
+    pub fn runs_program(self) -> bool {
+        self.is_helm() || self == Self::Command
+    }
+
+    /// Whether the target has pods, which the driver judges.
+    pub fn has_pods(self) -> bool {
+        self.is_helm()
+            || self.is_git()
+            || [Self::StatefulSet, Self::Deployment, Self::DaemonSet, Self::Images].contains(&self)
+    }
 }

@@ -22,10 +22,13 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{
+    guard::Guard,
     invariants::{InvariantChecker, TargetWrite},
     scenario::Fault,
 };
 use crate::support::{Task, http_server};
+
+const MAX_LATENCY_MS: u64 = 120;
 
 type ProxyResponse = Response<UnsyncBoxBody<Bytes, kube::Error>>;
 
@@ -53,6 +56,12 @@ fn status(code: u16) -> Value {
 
 fn error_response(code: u16) -> ProxyResponse {
     Response::builder().status(code).body(Body::from(status(code).to_string().into_bytes()).boxed_unsync()).unwrap()
+}
+
+/// Rewrites the new image in a patch, as a mutating webhook for a registry mirror would.
+fn use_mirror(patch: &[u8], version: &str) -> Bytes {
+    let [original, mirrored] = ["shop", "mirror.test/shop"].map(|path| format!(r#""{path}/cart:{version}""#));
+    String::from_utf8_lossy(patch).replace(&original, &mirrored).into()
 }
 
 impl FaultInjector {
@@ -106,13 +115,23 @@ impl FaultInjector {
 
 impl InjectorState {
     async fn handle(self: Arc<Self>, request: Request<Incoming>) -> io::Result<ProxyResponse> {
-        self.requests.send_modify(|count| *count += 1);
         let (mut head, body) = request.into_parts();
-        let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+        let scenario = &self.checker.scenario;
+        let is_program = !head.headers.get("user-agent").is_none_or(|agent| agent.as_bytes().starts_with(b"fleetup"));
+        let is_spared = is_program && !scenario.may_interrupt_programs();
+        if !is_program {
+            self.requests.send_modify(|count| *count += 1);
+        }
+        let mut body = body.collect().await.map_err(io::Error::other)?.to_bytes();
         let connection_closed = || io::Error::other("cut");
         let token = head.headers.remove("authorization").unwrap();
         let (writer, generation) = token.to_str().unwrap().trim_start_matches("Bearer ").split_once('.').unwrap();
-        if generation != self.generation.lock().unwrap().to_string() {
+        let has_expired = !is_spared && generation != self.generation.lock().unwrap().to_string();
+        let fault = self.fault.borrow().filter(|_| !is_spared);
+        if is_program && (has_expired || fault.is_some()) {
+            self.checker.state().interrupted.insert(self.index);
+        }
+        if has_expired {
             self.checker.count_fault(Fault::ExpiredToken);
             return Ok(error_response(401));
         }
@@ -121,7 +140,6 @@ impl InjectorState {
         let is_write = head.method != Method::GET && !is_dry_run;
         let is_delete = head.method == Method::DELETE;
         let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
-        let fault = *self.fault.borrow();
         let roll = self.rng.lock().unwrap().usize(..4);
         // A quarter of the requests get no error status, so that the daemon makes some progress.
         let code = match fault {
@@ -138,8 +156,12 @@ impl InjectorState {
             self.checker.count_fault(fault);
             return Ok(error_response(code));
         }
-        let may_start = is_write && self.checker.driver.is_start_write(head.method.as_str(), &path);
-        if is_write && !["/leases", "/events", "reviews"].iter().any(|part| path.contains(part)) {
+        let may_start = is_write && !is_program && scenario.driver.is_start_write(head.method.as_str(), &path);
+        if may_start && scenario.disabled_guard == Some(Guard::OutageIsNoFault) {
+            return Ok(error_response(400));
+        }
+        let changes_target = is_write && !["/leases", "/events", "reviews"].iter().any(|part| path.contains(part));
+        if changes_target && !is_program {
             let (is_patch, body) = (head.method == Method::PATCH, serde_json::from_slice(&body).unwrap_or_default());
             self.checker.check_write(&TargetWrite { index: self.index, writer, is_patch, may_start, body }).await;
         }
@@ -147,6 +169,14 @@ impl InjectorState {
         if fault == Some(Fault::ServerHang) {
             self.checker.count_fault(Fault::ServerHang);
             self.fault.subscribe().wait_for(|fault| *fault != Some(Fault::ServerHang)).await.ok();
+        }
+        if scenario.is_untidy {
+            let delay = Duration::from_millis(self.rng.lock().unwrap().u64(..MAX_LATENCY_MS));
+            tokio::time::sleep(delay).await;
+            if head.method == Method::PATCH && !is_program {
+                body = use_mirror(&body, scenario.driver.new_version());
+                head.headers.remove("content-length");
+            }
         }
         head.headers.remove("host");
         let upstream = self.checker.members[self.index].client.send(Request::from_parts(head, Body::from(body)));
@@ -156,13 +186,14 @@ impl InjectorState {
         }
         let response = response.map_err(io::Error::other)?;
         if is_write && response.status().is_success() {
-            let mut state = self.checker.state();
-            if may_start {
-                state.started.insert(self.index);
+            // The daemon may still withdraw an attempt after it has announced a program.
+            let has_started = if scenario.driver.runs_program() { changes_target && is_program } else { may_start };
+            if has_started {
+                self.checker.state().started.insert(self.index);
             } else if path.contains("/leases") && is_delete {
-                state.lease_holders.remove(&self.index);
+                self.checker.state().lease_holders.remove(&self.index);
             } else if path.contains("/leases") {
-                state.lease_holders.insert(self.index, writer.into());
+                self.checker.record_lease(self.index, writer);
             }
         }
         if is_write
@@ -174,7 +205,7 @@ impl InjectorState {
             self.checker.count_fault(Fault::LostAnswer);
             return Err(connection_closed());
         }
-        Ok(response.map(|body| if is_watch { self.watch(body) } else { body.boxed_unsync() }))
+        Ok(response.map(|body| if is_watch && !is_spared { self.clone().watch(body) } else { body.boxed_unsync() }))
     }
 
     /// Forwards a watch's events until a fault interrupts the watch.

@@ -1,6 +1,6 @@
 //! Runs the daemons of one scenario, and injects the scenario's faults.
 
-use std::{fs, os::unix::fs::PermissionsExt, sync::Arc, time::Instant};
+use std::{fs, sync::Arc, time::Instant};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -8,22 +8,36 @@ use tokio::time::{Duration, sleep};
 
 use super::{
     fault_injector::FaultInjector,
+    fleet::freeze,
+    guard::Guard,
     invariants::InvariantChecker,
-    scenario::{CLUSTERS, Fault, Guard, MAX_CONCURRENT, Scenario, ScheduledFault},
+    programs,
+    scenario::{CLUSTERS, Fault, Scenario, ScheduledFault},
+    services::Services,
 };
 use crate::support::{
-    control_plane,
-    replicas::{TOKEN, write_token_settings},
+    forge,
+    programs::free_port,
+    replicas::TOKEN,
     tcp_proxy::TcpProxy,
-    test_env::{Daemon, TestEnv, http_client, rollout},
+    test_env::{Daemon, TestEnv, http_client},
     wait_until,
 };
 
-/// An exec plugin that hangs once each time that the file `CLUSTER.hang` is created.
-const PLUGIN: &str = r#"#!/bin/sh
-if rm "$1.hang" 2>/dev/null; then echo >>hangs; sleep 45; fi
-echo "{\"status\": {\"token\": \"$WHO.$(cat "$1.token")\"}}"
-"#;
+/// What one daemon is started with, each time that it starts.
+pub struct Replica {
+    /// The name in the daemon's tokens, by which the checker tells the stores apart.
+    identity: &'static str,
+    state: String,
+    pub address: String,
+    database_proxy: Option<TcpProxy>,
+}
+
+impl Replica {
+    pub fn new(identity: &'static str, state: String, database_proxy: Option<TcpProxy>) -> Self {
+        Self { identity, state, address: format!("127.0.0.1:{}", free_port()), database_proxy }
+    }
+}
 
 /// The daemons of one scenario, and the means to inject faults into them.
 pub struct ScenarioRunner<'a> {
@@ -31,85 +45,57 @@ pub struct ScenarioRunner<'a> {
     pub env: &'a TestEnv,
     pub checker: &'a Arc<InvariantChecker>,
     pub injectors: &'a [FaultInjector],
-    /// For each replica, the `--state` value and the proxy to the database.
-    pub stores: &'a [(String, Option<TcpProxy>)],
+    pub services: &'a Services,
+    pub replicas: &'a [Replica],
     pub daemons: Vec<Daemon<'a>>,
     pub second_daemon: Option<Daemon<'a>>,
+    /// The binary to start in place of this build.
+    pub released_binary: Option<&'a str>,
     pub rng: Rng,
     pub pids: Vec<u32>,
 }
 
-fn freeze(name: &str, selector: &str) -> Value {
-    json!({"name": name, "from": "2000-01-01", "to": "2200-01-01", "timezone": "UTC", "selector": selector})
+/// Sends a steering command once, and returns whether the daemon has accepted it.
+pub async fn try_command(daemon: &Daemon<'_>, path: &str, flags: &Value) -> bool {
+    let request = http_client().post(format!("http://{}/api/v1/{path}", daemon.address)).bearer_auth(TOKEN);
+    request.json(flags).send().await.is_ok_and(|response| response.status().is_success())
 }
 
 /// Sends `pause` or `resume` for the whole fleet, and retries until the daemon accepts the command.
 pub async fn send_command(daemon: &Daemon<'_>, verb: &str) {
-    let send =
-        async || http_client().post(format!("http://{}/api/v1/{verb}", daemon.address)).bearer_auth(TOKEN).send().await;
-    wait_until(send, |response| response.as_ref().is_ok_and(|response| response.status().is_success())).await.unwrap();
-}
-
-pub fn create_env(checker: &InvariantChecker, injectors: &[FaultInjector], scenario: &Scenario) -> TestEnv {
-    let &Scenario { driver, disabled_guard, .. } = scenario;
-    let mut env = TestEnv::empty();
-    env.write("plugin", PLUGIN);
-    fs::set_permissions(env.path("plugin"), fs::Permissions::from_mode(0o755)).unwrap();
-    for (member, injector) in checker.members.iter().zip(injectors) {
-        let name = &member.name;
-        env.add_cluster(name, member);
-        let plugin = json!({
-            "apiVersion": "client.authentication.k8s.io/v1", "command": env.path("plugin"), "args": [name],
-            "env": [{"name": "LD_PRELOAD", "value": ""}],
-        });
-        let config = control_plane::kubeconfig(name, &injector.cluster, &json!({"exec": plugin}));
-        env.write(&format!("{name}.kubeconfig"), config.to_string());
-        env.write(&format!("{name}.token"), "0");
-    }
-    env.write("clock", "+0");
-    if disabled_guard != Some(Guard::Freeze) {
-        env.extra_keys = json!({"freezes": [freeze("always", "env=frozen")]});
-    }
-    let waves = if disabled_guard == Some(Guard::WaveOrder) {
-        json!([{"name": "prod", "selector": "env!=canary"}, {"name": "canary"}])
-    } else {
-        json!([{"name": "canary", "selector": "env=canary", "soak": "1s"}, {"name": "prod"}])
-    };
-    let rollback = if driver.rolls_back() { "auto" } else { "manual" };
-    let settings =
-        json!({"waves": waves, "maxConcurrent": MAX_CONCURRENT, "rollback": rollback, "progressDeadline": "20s"});
-    let mut rollout = rollout(driver.new_version(), settings);
-    rollout["driver"] = driver.settings();
-    if disabled_guard == Some(Guard::MaxConcurrent) {
-        rollout["maxConcurrent"] = "100%".into();
-    }
-    if scenario.has_hooks {
-        for moment in ["before", "after", "finally"] {
-            let script = format!("echo {{{{ cluster.name }}}} {moment} >>hooks; sleep 0.3");
-            rollout["hooks"][moment] = json!([{"name": moment, "run": ["sh", "-c", script]}]);
-        }
-    }
-    if scenario.follows {
-        env.write("versions", driver.new_version());
-        let follow = json!({"command": {"run": ["cat", "versions"]}, "range": "*", "minAge": "0s", "every": "500ms"});
-        json_patch::merge(&mut rollout, &json!({"version": null, "follow": follow}));
-    }
-    env.write_fleet(&[rollout]);
-    env
+    wait_until(async || try_command(daemon, verb, &json!({})).await, |is_accepted| *is_accepted).await;
 }
 
 impl<'a> ScenarioRunner<'a> {
-    /// Starts a daemon. `identity` is the name in its tokens, by which the checker tells the daemons apart.
-    pub fn start_daemon(&mut self, identity: &str, store: &str) -> Daemon<'a> {
-        let args = ["run", "--probe-interval", "3s", "--log-format", "json", "--state", store];
-        let mut command = self.env.command(&[&args[..], &write_token_settings(self.env)].concat());
-        command.env("WHO", identity).env("FAILPOINTS", self.scenario.fail_points(&mut self.rng));
-        if self.scenario.faults.iter().any(|scheduled| scheduled.fault == Fault::ClockJump) {
+    pub fn start_daemon(&mut self, replica: &Replica) -> Daemon<'a> {
+        let args =
+            format!("run --probe-interval 3s --log-format json --settings settings.toml --state {}", replica.state);
+        let args: Vec<_> = args.split(' ').collect();
+        let mut command = match self.released_binary {
+            Some(binary) => self.env.command_of(binary, &args),
+            None => self.env.command(&args),
+        };
+        command.env("WHO", replica.identity).env("FAILPOINTS", self.scenario.fail_points(&mut self.rng));
+        command.env("FLEETUP_LISTEN", &replica.address).env("FORGE_TOKEN", forge::TOKEN);
+        if self.scenario.has_fault(Fault::ClockJump) {
             self.env.set_clock_by_file(&mut command);
         }
-        let daemon = self.env.spawn_daemon(&mut command);
+        let mut daemon = self.env.spawn_with_log(&mut command, replica.address.clone());
+        daemon.use_token(TOKEN);
         self.pids.push(daemon.pid());
         daemon
+    }
+
+    /// Ends a daemon with this signal, and starts it again.
+    async fn restart(&mut self, index: usize, signal: &str) {
+        let daemon = self.daemons.remove(index);
+        daemon.signal(signal).await;
+        daemon.exit_code().await;
+        if self.scenario.disabled_guard == Some(Guard::DurableStore) {
+            fs::remove_dir_all(self.env.path("ours")).unwrap();
+        }
+        let next = self.start_daemon(&self.replicas[index]);
+        self.daemons.insert(index, next);
     }
 
     /// The index of the leader, or 0 if no daemon is the leader.
@@ -124,10 +110,15 @@ impl<'a> ScenarioRunner<'a> {
         let env = self.env;
         let cluster_index = self.checker.state().last_written_cluster;
         match fault {
-            Fault::Kill => {
-                self.daemons.remove(leader).kill().await;
-                let next = self.start_daemon("ours", &self.stores[leader].0);
-                self.daemons.insert(leader, next);
+            Fault::Kill => self.restart(leader, "KILL").await,
+            Fault::ReplaceBinary => {
+                self.released_binary = None;
+                // The standby goes first, as the manual says.
+                if self.daemons.len() > 1 {
+                    self.restart(1 - leader, "TERM").await;
+                }
+                let signal = if self.rng.bool() { "TERM" } else { "KILL" };
+                self.restart(leader, signal).await;
             }
             Fault::Stop => {
                 self.daemons[leader].signal("STOP").await;
@@ -135,7 +126,7 @@ impl<'a> ScenarioRunner<'a> {
                 self.daemons[leader].signal("CONT").await;
             }
             Fault::LostDatabase => {
-                let proxy = self.stores[leader].1.as_ref().unwrap();
+                let proxy = self.replicas[leader].database_proxy.as_ref().unwrap();
                 proxy.set_partitioned(true);
                 sleep(duration).await;
                 proxy.set_partitioned(false);
@@ -146,7 +137,7 @@ impl<'a> ScenarioRunner<'a> {
                 let name = format!("now-{}", self.rng.u32(..));
                 env.edit_fleet(|fleet| fleet["freezes"].as_array_mut().unwrap().push(freeze(&name, "name")));
                 self.checker.state().frozen_since = Some(Instant::now());
-                sleep(duration + Duration::from_secs(3)).await;
+                sleep(duration + 2 * self.checker.max_write_delay()).await;
                 self.checker.state().frozen_since = None;
                 env.edit_fleet(|fleet| {
                     fleet["freezes"].as_array_mut().unwrap().pop();
@@ -155,6 +146,7 @@ impl<'a> ScenarioRunner<'a> {
             }
             // A daemon that has not stored the earlier file cannot know of the freeze.
             Fault::DroppedGuard if self.second_daemon.is_some() => return,
+            Fault::DroppedGuard if self.scenario.disabled_guard == Some(Guard::PauseOnLostFreeze) => env.unfreeze(),
             Fault::DroppedGuard => {
                 let guarded = env.read("fleet.yaml");
                 env.edit_fleet(|fleet| json_patch::merge(fleet, &json!({"freezes": null})));
@@ -177,16 +169,20 @@ impl<'a> ScenarioRunner<'a> {
                 let daemon = &self.daemons[self.daemons.len() - 1 - leader];
                 send_command(daemon, "pause").await;
                 self.checker.state().paused_since = Some(Instant::now());
-                sleep(duration + Duration::from_secs(2)).await;
+                sleep(duration + self.checker.max_write_delay() + Duration::from_millis(500)).await;
                 self.checker.state().paused_since = None;
                 send_command(daemon, "resume").await;
             }
             Fault::SecondDaemon if self.second_daemon.is_some() => return,
             Fault::SecondDaemon => {
                 self.checker.state().has_second_daemon = true;
-                self.second_daemon = Some(self.start_daemon("rival", "rival"));
+                self.second_daemon = Some(self.start_daemon(&Replica::new("rival", "rival".into(), None)));
             }
-            // These faults are counted when they hit a request.
+            // The remaining faults are counted when they hit something.
+            Fault::KillProgram => return programs::kill_next(env, &mut self.rng),
+            Fault::ServiceHang | Fault::ServiceError | Fault::ServiceLostAnswer => {
+                return self.services.faults.inject(fault, duration).await;
+            }
             Fault::ExpiredToken | Fault::HungPlugin => {
                 if fault == Fault::HungPlugin {
                     env.write(&format!("{}.hang", CLUSTERS[cluster_index]), "");

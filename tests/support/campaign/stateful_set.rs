@@ -41,10 +41,11 @@ impl InvariantChecker {
         );
         let current_version = tag(&set["spec"]["template"]["spec"]);
         let (holds, violation) = match tag(&body["spec"]["template"]["spec"]) {
-            StatefulSet::TO if current_version == StatefulSet::FROM => {
-                (set["metadata"]["generation"] == 1, "the upgrade was started a second time")
-            }
-            StatefulSet::FROM => (self.crashing_cluster == Some(name), "a good version was rolled back"),
+            StatefulSet::TO if current_version == StatefulSet::FROM => (
+                set["metadata"]["generation"] == 1 || self.is_interrupted(index),
+                "the upgrade was started a second time",
+            ),
+            StatefulSet::FROM => (self.may_fail(index), "a good version was rolled back"),
             _ if body["spec"]["updateStrategy"].is_object() => (
                 is_healthy_on(&self.members[index], current_version).await,
                 "the update strategy was restored before the pods were healthy",
@@ -56,12 +57,12 @@ impl InvariantChecker {
 
     /// Checks each StatefulSet, and what has happened to its pods, after the rollout has ended.
     pub async fn check_final_stateful_sets(&self, pods: &[PodHistory]) {
-        for (member, history) in self.members.iter().zip(pods) {
+        for (index, (member, history)) in self.members.iter().zip(pods).enumerate() {
             let name = member.name.as_str();
             let set = member.get(STATEFUL_SET_PATH).await;
             let (version, evicted): (_, &[&str]) = if set["metadata"]["generation"] == 1 {
                 (StatefulSet::FROM, &[])
-            } else if self.crashing_cluster == Some(name) {
+            } else if self.scenario.crashing_cluster == Some(name) {
                 (StatefulSet::FROM, &["cart-2@1.0.0", "cart-2@1.1.0"])
             } else {
                 (StatefulSet::TO, &["cart-2@1.0.0", "cart-1@1.0.0", "cart-0@1.0.0"])
@@ -70,7 +71,10 @@ impl InvariantChecker {
                 && set["metadata"]["annotations"]["fleetup.io/upgrade"].is_null();
             for (holds, violation) in [
                 (is_healthy_on(member, version).await, format!("the pods are not healthy on {version}")),
-                (history.taken_down == evicted, format!("a needless or missing eviction: {:?}", history.taken_down)),
+                (
+                    history.taken_down == evicted || self.is_interrupted(index),
+                    format!("a needless or missing eviction: {:?}", history.taken_down),
+                ),
                 (history.max_unavailable <= 1, format!("{} pods were down at once", history.max_unavailable)),
                 (is_restored, "the update strategy or the annotation was not cleaned up".into()),
             ] {

@@ -1,6 +1,7 @@
 //! A target for each driver, which the conformance suite and the fault campaign upgrade.
 
 pub mod cluster;
+pub mod git;
 pub mod helm;
 pub mod images;
 pub mod openshift;

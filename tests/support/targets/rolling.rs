@@ -64,6 +64,7 @@ impl<const IS_DAEMON: bool> Fixture for Rolling<IS_DAEMON> {
 
     async fn running(member: &Member) -> Option<String> {
         let versions = member.versions().await;
-        versions.first().filter(|first| versions == [first.as_str(); 3]).cloned()
+        // An autoscaler or a new node may have added pods.
+        versions.get(2).filter(|third| versions.iter().all(|version| version == *third)).cloned()
     }
 }

@@ -10,8 +10,7 @@ use fleetup::sim::{
 };
 use serde_json::{Value, json};
 
-use super::file_of;
-use crate::support::{
+use super::{
     crds::{APPLICATION, KUSTOMIZATION},
     git::{Repository, git},
     member::Member,
@@ -19,6 +18,17 @@ use crate::support::{
 };
 
 const STATEFUL_SET: &ResourceKind = &kinds::namespaced("apps/v1", "statefulsets", "StatefulSet");
+
+/// A cluster's file, as people save it.
+pub fn manifest(version: &str) -> String {
+    format!(
+        "# The shop's cart\r\nspec:\r\n  chart:\r\n    spec:\r\n      version:  '{version}'   # see the changelog\r\n"
+    )
+}
+
+pub fn file_of(cluster: &str) -> String {
+    format!("clusters/{cluster}/cart.yaml")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Controller {

@@ -10,7 +10,7 @@ use std::{
 use http::{Request, Response};
 use serde_json::{Value, json};
 
-use crate::support::{
+use super::{
     git::{Repository, git, try_git},
     http_server::{HttpServer, json_response},
 };
@@ -56,6 +56,10 @@ impl Forge {
     /// The driver's key `pullRequest`.
     pub fn settings(&self, merge: bool) -> Value {
         json!({"forge": self.kind, "url": self.server.url, "repository": "corp/fleet", "tokenEnv": "FORGE_TOKEN", "merge": merge})
+    }
+
+    pub fn url(&self) -> &str {
+        &self.server.url
     }
 
     pub fn pulls(&self) -> Vec<Pull> {
