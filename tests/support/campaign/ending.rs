@@ -91,9 +91,11 @@ impl ScenarioRunner<'_> {
         }
         let mut is_retrying = false;
         for (index, name) in CLUSTERS.into_iter().enumerate() {
-            if FAILED_PHASES.contains(&text(&upgrade(status, name)["phase"])) && self.checker.is_interrupted(index) {
+            let phase = upgrade(status, name)["phase"].take();
+            if FAILED_PHASES.contains(&text(&phase)) && self.checker.is_interrupted(index) {
                 is_retrying = true;
-                if runner::try_command(daemon, "rollouts/cart/retry", &json!({"cluster": name})).await {
+                let flags = json!({"cluster": name, "allowUnhealthy": phase == "RollbackFailed"});
+                if runner::try_command(daemon, "rollouts/cart/retry", &flags).await {
                     self.checker.count_fault(format_args!("Retry after an interrupted program"));
                 }
             }
