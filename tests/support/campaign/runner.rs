@@ -148,7 +148,11 @@ impl<'a> ScenarioRunner<'a> {
             Fault::DroppedGuard if self.second_daemon.is_some() => return,
             Fault::DroppedGuard if self.scenario.disabled_guard == Some(Guard::PauseOnLostFreeze) => env.unfreeze(),
             Fault::DroppedGuard => {
-                let guarded = env.read("fleet.yaml");
+                let mut guarded = env.read("fleet.yaml");
+                // A jump moves only the daemon's clock, and not the file's date, which is all that shows a revert.
+                if self.scenario.has_fault(Fault::ClockJump) {
+                    guarded += &format!("\n{}", " ".repeat(self.rng.usize(1..1000)));
+                }
                 env.edit_fleet(|fleet| json_patch::merge(fleet, &json!({"freezes": null})));
                 sleep(duration + Duration::from_secs(3)).await;
                 env.write("fleet.yaml", guarded);
