@@ -18,10 +18,17 @@ const SHORT_DURATION: Duration = Duration::from_secs(4);
 
 /// Replaces [`SHORT_DURATION`] while a renewal could be late: during slow work, and on a slow database.
 const LONG_DURATION: Duration = Duration::from_secs(10);
-const RENEW_INTERVAL: Duration = Duration::from_millis(500);
 
-/// After a transaction that took this long, the database counts as slow for [`SLOW_PERIOD`].
+/// Loading the store takes about this many times the round trips of reading its format, with some to spare.
+const FORMAT_READS_PER_LOAD: u32 = 6;
+
+/// An idle leader renews this often within the time for which its row is valid.
+const RENEWALS_PER_DURATION: u32 = 8;
+
+/// After a transaction or a round trip that took this long, the database counts as slow for [`SLOW_PERIOD`]. A commit
+/// takes up to 30 round trips.
 const SLOW_TRANSACTION: Duration = Duration::from_secs(1);
+const SLOW_ROUND_TRIP: Duration = Duration::from_millis(100);
 const SLOW_PERIOD: Duration = Duration::from_mins(1);
 
 /// A leader stops this long before its row expires, in case its clock runs slow.
@@ -64,13 +71,15 @@ pub(super) struct Leadership {
     pending: Renewal,
     /// See [`Store::extend_leadership`].
     is_extended: bool,
+    /// [`LONG_DURATION`], and more for a distant database.
+    long_duration: Duration,
     slow_until: Instant,
 }
 
 impl Leadership {
     /// When a renewal that is sent at `now` should expire.
     fn next_expiry(&self, now: Instant) -> Instant {
-        now + if self.is_extended || now < self.slow_until { LONG_DURATION } else { SHORT_DURATION }
+        now + if self.is_extended || now < self.slow_until { self.long_duration } else { SHORT_DURATION }
     }
 }
 
@@ -82,6 +91,7 @@ impl Store {
         if !self.database.is_shared() {
             return Ok(true);
         }
+        let began_at = Instant::now();
         let format_before = self.format().await?;
         let sent_at = Instant::now();
         let is_available = match candidate {
@@ -97,10 +107,21 @@ impl Store {
         );
         let Some(epoch) = self.database.fetch_scalar(Statement::new(claim)).await? else { return Ok(false) };
         let renewal = Renewal { sent_at, expires_at: sent_at + LONG_DURATION };
-        self.leadership =
-            Some(Leadership { epoch, committed: renewal, pending: renewal, is_extended: true, slow_until: sent_at });
         // The previous leader may have migrated the store since the format was first read.
-        if format_before.max(self.format().await?) < CURRENT_FORMAT {
+        let claimed_at = Instant::now();
+        let format = format_before.max(self.format().await?);
+        // The quicker of the two reads shows the database's distance, because a stall delays only one.
+        let read_time = claimed_at.elapsed().min(sent_at - began_at);
+        self.leadership = Some(Leadership {
+            epoch,
+            committed: renewal,
+            pending: renewal,
+            is_extended: true,
+            long_duration: LONG_DURATION + read_time * FORMAT_READS_PER_LOAD,
+            slow_until: sent_at,
+        });
+        self.renew_leadership().await?;
+        if format < CURRENT_FORMAT {
             self.migrate().await?;
         }
         Ok(true)
@@ -118,7 +139,8 @@ impl Store {
     }
 
     pub(super) fn next_renewal_at(&self) -> Option<Instant> {
-        self.leadership.map(|leadership| leadership.committed.sent_at + RENEW_INTERVAL)
+        let Renewal { sent_at, expires_at } = self.leadership?.committed;
+        Some(sent_at + (expires_at - sent_at) / RENEWALS_PER_DURATION)
     }
 
     /// Every write transaction renews the leader row, so an empty transaction is a renewal.
@@ -167,6 +189,9 @@ impl Store {
             "UPDATE leader SET expires = {NOW_MILLIS} + {duration} WHERE epoch = {epoch} AND expires > {NOW_MILLIS}"
         );
         let renewed_rows = self.database.begin(format!("{BEGIN_POSTGRES}; {renew}")).await?;
+        if sent_at.elapsed() > SLOW_ROUND_TRIP {
+            leadership.slow_until = Instant::now() + SLOW_PERIOD;
+        }
         if renewed_rows == 0 {
             self.leadership = None;
             self.database.roll_back().await?;

@@ -392,9 +392,18 @@ async fn the_leadership_is_short_except_during_slow_work_and_after_a_slow_transa
     tokio::spawn(task);
     let renewed = async || writer.with_store(|store| Box::pin(renewed_seconds(store))).await.unwrap();
     let sleep = |seconds| vec![Statement::new(format!("SELECT pg_sleep({seconds})"))];
-    assert!(renewed().await <= 4);
+    // A busy machine can make one round trip slow.
+    let wait_until_short = async || {
+        let is_short = async {
+            while renewed().await > 4 {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(150), is_short).await.unwrap();
+    };
+    wait_until_short().await;
     assert!(writer.with_store_slowly(|store| Box::pin(renewed_seconds(store))).await.unwrap() > 4);
-    assert!(renewed().await <= 4);
+    wait_until_short().await;
 
     writer.with_store(move |store| Box::pin(store.write(sleep(1.1)))).await.unwrap();
     assert!(renewed().await > 4);

@@ -209,14 +209,12 @@ impl WriterTask<'_> {
         loop {
             tokio::select! {
                 biased;
-                Some(()) = OptionFuture::from(self.store.next_renewal_at().map(sleep_until)) => {
-                    self.store.renew_leadership().await?;
-                }
                 count = queue.recv_many(&mut requests, MAX_BATCH_SIZE) => {
                     if count == 0 {
                         return self.store.close().await;
                     }
                 }
+                Some(()) = OptionFuture::from(self.store.next_renewal_at().map(sleep_until)) => {}
             }
             for request in requests.drain(..) {
                 // Consecutive commits form one batch. Any other request must see the commits that came before it.
@@ -255,12 +253,16 @@ impl WriterTask<'_> {
         }
     }
 
-    /// Stores the commits, publishes the leadership's new deadline, notifies the subscribers, and then replies.
+    /// Renews the leadership if that is due, stores the commits, notifies the subscribers, and then replies.
     async fn commit_batch(&mut self, commits: Vec<(Vec<Change>, ReplySender<()>)>) -> Result<(), StoreError> {
         let transitions: Vec<_> = commits.iter().map(|(changes, _)| changes.as_slice()).collect();
         let count: usize = transitions.iter().map(|changes| changes.len()).sum();
         if count > MAX_QUICK_CHANGES {
             self.extend_leadership().await?;
+        } else if self.store.next_renewal_at().is_some_and(|due| due <= Instant::now()) {
+            // One renewal comes before each piece of work, so that neither can crowd out the other on a slow database.
+            self.store.renew_leadership().await?;
+            self.publish_deadline();
         }
         let results = if count == 0 { vec![Ok(()); commits.len()] } else { self.store.commit(&transitions).await? };
         self.shorten_leadership();

@@ -182,10 +182,13 @@ impl<'a> HelmCli<'a> {
     }
 }
 
-/// Whether a revision in the member's namespace is pending, according to the Secrets' labels.
+/// Whether the latest revision in the member's namespace is pending, according to the Secrets' labels. An earlier
+/// revision stays pending after a rollback has cleared it.
 pub async fn has_pending_revision(member: &Member) -> bool {
     let secrets = member.get("api/v1/secrets").await;
-    items(&secrets["items"]).any(|secret| text(&secret["metadata"]["labels"]["status"]).starts_with("pending"))
+    let labels = items(&secrets["items"]).map(|secret| &secret["metadata"]["labels"]);
+    let latest = labels.max_by_key(|labels| text(&labels["version"]).parse::<u32>().ok());
+    latest.is_some_and(|labels| text(&labels["status"]).starts_with("pending"))
 }
 
 /// The driver for the release `cart`. `extra` is merged over its settings.

@@ -1,5 +1,7 @@
 //! Several daemons on one PostgreSQL.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use crate::support::{
@@ -17,6 +19,31 @@ use crate::support::{
 async fn a_standby_resumes_the_upgrade_however_the_leader_is_lost() {
     let losses = [LeaderLoss::Killed, LeaderLoss::Frozen, LeaderLoss::Isolated, LeaderLoss::Stopped];
     futures::future::join_all(losses.map(|loss| fail_over(Backend::RealA, loss))).await;
+}
+
+#[tokio::test]
+async fn a_daemon_keeps_working_and_can_become_the_leader_with_a_distant_database() {
+    let member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let database = Database::create().await;
+    let proxy = TcpProxy::start(database.port).await;
+    let env = TestEnv::new(&[&member], rollout("1.0.0", json!({})));
+    let first = start_replica(&env, &database.url_through(proxy.port), &[]).await;
+    first.wait_for_run("Completed").await;
+    let second = start_replica(&env, &database.url_through(proxy.port), &[]).await;
+    proxy.set_delay(Duration::from_millis(150));
+    let stored = async |version: &str| {
+        let status =
+            async || env.run_json(&["status", "--state", &database.url()], 0).await["rollouts"][0]["version"].take();
+        wait_until(status, |stored| stored == version).await;
+    };
+    for version in ["1.1.0", "1.2.0"] {
+        env.patch_rollout(json!({"version": version, "paused": true}));
+        stored(version).await;
+    }
+
+    let (leader, standby) = if first.is_leader().await { (first, second) } else { (second, first) };
+    leader.kill().await;
+    wait_until(async || standby.is_leader().await, |is_leader| *is_leader).await;
 }
 
 #[tokio::test]

@@ -185,7 +185,7 @@ impl<'a> ScenarioRunner<'a> {
             // The remaining faults are counted when they hit something.
             Fault::KillProgram => return programs::kill_next(env, &mut self.rng),
             Fault::ServiceHang | Fault::ServiceError | Fault::ServiceLostAnswer => {
-                return self.services.faults.inject(fault, duration).await;
+                return self.services.faults.inject(fault, duration, &mut self.rng).await;
             }
             Fault::ExpiredToken | Fault::HungPlugin => {
                 if fault == Fault::HungPlugin {

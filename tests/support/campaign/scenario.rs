@@ -63,11 +63,11 @@ pub enum Fault {
     BrokenSource,
     /// SIGKILL for the next hook, Helm or command, and half the time for its shim too.
     KillProgram,
-    /// The Git server, the forge, the registry and the provider act on requests only after the fault has ended.
+    /// The Git server, the forge, the registry or the provider acts on requests only after the fault has ended.
     ServiceHang,
-    /// Those services answer with 503.
+    /// Such a service answers with 503.
     ServiceError,
-    /// Those services act on a request, and answer with 502.
+    /// Such a service acts on a request, and answers with 502.
     ServiceLostAnswer,
     /// The released binary, with which the scenario has begun, is replaced with this build.
     #[strum(disabled)]

@@ -1,7 +1,11 @@
 //! The servers that a scenario has beside its clusters, each behind a proxy that injects faults.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use fastrand::Rng;
 use http::{Request, Response};
 use hyper::body::Bytes;
 use serde_json::{Value, json};
@@ -20,13 +24,15 @@ use super::{
 use crate::support::{http_server::HttpServer, issuer::Issuer, registry::Registry};
 
 /// How long a fault waits for a request to hit, before its duration begins.
-const MAX_WAIT_FOR_REQUEST: Duration = Duration::from_secs(5);
+const MAX_WAIT_FOR_REQUEST: Duration = Duration::from_secs(20);
 
-/// Injects the same fault into every service of a scenario.
+/// Injects faults into the services of a scenario.
 #[derive(Clone)]
 pub struct ServiceFaults {
     checker: Arc<InvariantChecker>,
-    fault: watch::Sender<Option<Fault>>,
+    /// The active fault, and the name of the service that it hits.
+    fault: watch::Sender<Option<(Fault, &'static str)>>,
+    names: Arc<Mutex<Vec<&'static str>>>,
     hits: watch::Sender<()>,
 }
 
@@ -47,9 +53,11 @@ pub async fn forward(url: &str, request: Request<Bytes>) -> Response<Bytes> {
 }
 
 impl ServiceFaults {
-    pub async fn inject(&self, fault: Fault, duration: Duration) {
+    /// Injects the fault into one of the services.
+    pub async fn inject(&self, fault: Fault, duration: Duration, rng: &mut Rng) {
+        let service = rng.choice(self.names.lock().unwrap().clone()).unwrap();
         let mut hits = self.hits.subscribe();
-        self.fault.send_replace(Some(fault));
+        self.fault.send_replace(Some((fault, service)));
         timeout(MAX_WAIT_FOR_REQUEST, hits.changed()).await.ok();
         sleep(duration).await;
         self.fault.send_replace(None);
@@ -64,6 +72,7 @@ impl ServiceFaults {
     where
         F: Future<Output = Response<Bytes>> + Send + 'static,
     {
+        self.names.lock().unwrap().push(service);
         let faults = self.clone();
         HttpServer::start_binary(false, move |request| {
             let is_write = request.method() != "GET" && !request.uri().path().ends_with("git-upload-pack");
@@ -88,14 +97,15 @@ impl ServiceFaults {
         is_write: bool,
         response: impl Future<Output = Response<Bytes>>,
     ) -> Response<Bytes> {
-        let fault = self.fault.borrow().filter(|fault| is_write || *fault != Fault::ServiceLostAnswer);
-        let Some(fault) = fault else { return response.await };
+        let hits = |(fault, name): &(Fault, &str)| *name == service && (is_write || *fault != Fault::ServiceLostAnswer);
+        let active = self.fault.borrow().filter(hits);
+        let Some((fault, _)) = active else { return response.await };
         self.checker.count_fault(fault);
         self.checker.count_fault(format_args!("{fault:?} in the {service}"));
         self.hits.send_replace(());
         match fault {
             Fault::ServiceHang => {
-                self.fault.subscribe().wait_for(|fault| *fault != Some(Fault::ServiceHang)).await.ok();
+                self.fault.subscribe().wait_for(|now| *now != active).await.ok();
                 response.await
             }
             Fault::ServiceLostAnswer => {
@@ -118,7 +128,12 @@ pub struct Services {
 impl Services {
     pub async fn start(checker: &Arc<InvariantChecker>) -> Self {
         let scenario = &checker.scenario;
-        let faults = ServiceFaults { checker: checker.clone(), fault: Default::default(), hits: Default::default() };
+        let faults = ServiceFaults {
+            checker: checker.clone(),
+            fault: Default::default(),
+            names: Default::default(),
+            hits: Default::default(),
+        };
         let mut services = Self { faults: faults.clone(), git: None, registry: None, provider: None };
         if scenario.driver.is_git() {
             services.git = Some(GitServer::start(checker, &faults).await);
