@@ -1,8 +1,13 @@
 //! Checks and evaluates the CEL expressions in the settings of the driver `resource`.
 
-use std::collections::HashMap;
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    rc::Rc,
+    sync::{Arc, LazyLock},
+};
 
-use cel::{Context, Program};
+use cel::{Context, Env, Program};
 use regex::Regex;
 use serde_json::Value;
 
@@ -24,6 +29,16 @@ const FUNCTIONS: [&str; 12] = [
     "uint",
 ];
 
+/// A template can give each cluster its own expressions, so the cache is emptied at this size.
+const MAX_CACHED_PROGRAMS: usize = 256;
+
+static STANDARD_LIBRARY: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
+
+thread_local! {
+    /// Compiled expressions by their text. Compiling takes far longer than evaluating.
+    static PROGRAMS: RefCell<HashMap<String, Rc<Program>>> = RefCell::default();
+}
+
 /// Why an expression is invalid, or cannot be evaluated. `key` is the setting that holds the expression.
 #[derive(Debug, thiserror::Error)]
 pub enum ExpressionError {
@@ -41,8 +56,18 @@ pub enum ExpressionError {
     NotAString { key: &'static str },
 }
 
-fn compile(source: &str) -> Result<Program, ExpressionError> {
-    Program::compile(source).map_err(|source| ExpressionError::Syntax { source })
+fn compile(source: &str) -> Result<Rc<Program>, ExpressionError> {
+    PROGRAMS.with_borrow_mut(|programs| {
+        if let Some(program) = programs.get(source) {
+            return Ok(program.clone());
+        }
+        let program = Rc::new(Program::compile(source).map_err(|source| ExpressionError::Syntax { source })?);
+        if programs.len() >= MAX_CACHED_PROGRAMS {
+            programs.clear();
+        }
+        programs.insert(source.to_owned(), program.clone());
+        Ok(program)
+    })
 }
 
 /// Checks an expression's syntax, functions and variables, without a cluster.
@@ -85,7 +110,7 @@ pub struct CelScope(Context<'static, 'static>);
 
 impl CelScope {
     pub fn new(object: &Value, pods: &Value) -> Self {
-        let mut context = Context::default();
+        let mut context = Context::with_env(STANDARD_LIBRARY.clone());
         context.add_variable_from_value("self", to_cel(object));
         context.add_variable_from_value("pods", to_cel(pods));
         Self(context)
