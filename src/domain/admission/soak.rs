@@ -47,6 +47,8 @@ pub struct SoakClock {
     pub remaining: Duration,
     /// The last probe found the target healthy, so the time since then counts if the next probe does too.
     pub is_running: bool,
+    /// The health of some target of the wave is unknown, so the wave cannot pass for now.
+    pub has_unknown_target: bool,
 }
 
 /// The soak of one target.
@@ -160,7 +162,12 @@ impl SoakClocks {
 
     pub fn read(&self, id: &UpgradeId, soak: Duration) -> Option<SoakClock> {
         let target = self.targets.get(id)?;
-        Some(SoakClock { soak, remaining: soak.saturating_sub(target.soaked), is_running: target.is_healthy() })
+        Some(SoakClock {
+            soak,
+            remaining: soak.saturating_sub(target.soaked),
+            is_running: target.is_healthy(),
+            has_unknown_target: !self.health_unknown.is_empty(),
+        })
     }
 
     /// The targets whose health was unknown at their last probe.

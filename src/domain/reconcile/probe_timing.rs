@@ -61,8 +61,11 @@ fn soak_delay(
     let usual = interval.map_or(clock.soak, |longest| longest.min(clock.soak / PROBES_PER_SOAK)).max(MIN_SOAK_DELAY);
     let remaining =
         if clock.is_running { clock.remaining.saturating_sub(observed_time.soak_credit) } else { clock.remaining };
-    if remaining.is_zero() || observed_time.last_health != LastHealth::Healthy {
+    if observed_time.last_health != LastHealth::Healthy {
         Some(usual)
+    } else if remaining.is_zero() {
+        // Another target's outage may last for days, and the pace of a short soak must not last as long.
+        interval.filter(|_| clock.has_unknown_target).or(Some(usual))
     } else {
         Some(remaining.min(usual))
     }

@@ -109,7 +109,13 @@ impl<'a> WorldRunner<'a> {
         loop {
             while let Some(task) = self.take_due(|task| !matches!(task, RunnerTask::Probe(_))) {
                 match task {
-                    RunnerTask::Step(id) => needs_review |= self.step(&id),
+                    RunnerTask::Step(id) => {
+                        // Admission reviews each commit before it lets an attempt resume.
+                        if needs_review && self.state().upgrades[&id].has_released_slots() {
+                            self.review();
+                        }
+                        needs_review |= self.step(&id);
+                    }
                     _ => self.restart(),
                 }
             }

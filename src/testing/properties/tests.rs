@@ -29,6 +29,11 @@ fn two_unready_periods_of_a_pod_are_not_added_up_between_rare_probes() {
 }
 
 #[test]
+fn a_short_soak_is_not_probed_at_its_pace_throughout_another_canarys_outage() {
+    assert_eq!(simulate_faults(94202..94203, &mut FaultCounts::default()), []);
+}
+
+#[test]
 fn with_no_faults_the_forecast_equals_the_real_starts() {
     for seed in 0..96 {
         let world = World::faultless(seed);

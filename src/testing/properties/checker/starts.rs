@@ -71,7 +71,8 @@ fn members_of<'a>(state: &'a State, upgrade: &'a Upgrade, wave: &WaveSpec) -> Ve
 }
 
 fn has_ended_and_soaked(upgrade: &Upgrade, wave: &WaveSpec, now: Timestamp) -> bool {
-    let has_ended = !upgrade.phase().is_waiting() && upgrade.phase() != Phase::Upgrading;
+    // An upgrade that is rolling back has failed, which `maxFailures` limits.
+    let has_ended = !matches!(upgrade.phase(), Phase::New | Phase::Pending | Phase::Deferred | Phase::Upgrading);
     let completed_at = upgrade.attempt().and_then(|attempt| attempt.completed_at).unwrap_or(start_time());
     has_ended && (!upgrade.is_on_final_version() || time_after(completed_at, wave.soak) <= now)
 }
