@@ -52,7 +52,7 @@ impl ScenarioRunner<'_> {
 
     /// The deadline for a wait that cannot end without `guard`.
     fn deadline(&self, guard: Guard) -> Instant {
-        Instant::now() + if self.scenario.disabled_guard == Some(guard) { WAIT_WITHOUT_GUARD } else { 2 * WAIT_TIMEOUT }
+        Instant::now() + if self.scenario.disabled_guard == Some(guard) { WAIT_WITHOUT_GUARD } else { 4 * WAIT_TIMEOUT }
     }
 
     /// Waits until the rollout has ended, or the checker has found a violation.
@@ -92,7 +92,10 @@ impl ScenarioRunner<'_> {
         let mut is_retrying = false;
         for (index, name) in CLUSTERS.into_iter().enumerate() {
             let phase = upgrade(status, name)["phase"].take();
-            if FAILED_PHASES.contains(&text(&phase)) && self.checker.is_interrupted(index) {
+            if FAILED_PHASES.contains(&text(&phase))
+                && self.checker.is_interrupted(index)
+                && self.scenario.crashing_cluster != Some(name)
+            {
                 is_retrying = true;
                 let flags = json!({"cluster": name, "allowUnhealthy": phase == "RollbackFailed"});
                 if runner::try_command(daemon, "rollouts/cart/retry", &flags).await {

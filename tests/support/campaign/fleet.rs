@@ -132,8 +132,10 @@ pub fn write_fleet(env: &mut TestEnv, scenario: &Scenario, services: &Value) {
         env.extra_keys = json!({"freezes": [freeze("always", "env=frozen")]});
     }
     let rollback = if driver.rolls_back() { "auto" } else { "manual" };
+    // All runs with Helm share one real controller manager, which falls behind on a busy machine.
+    let deadline = if driver.is_helm() { "2m" } else { "20s" };
     let settings = json!({
-        "waves": waves(scenario), "maxConcurrent": MAX_CONCURRENT, "rollback": rollback, "progressDeadline": "20s",
+        "waves": waves(scenario), "maxConcurrent": MAX_CONCURRENT, "rollback": rollback, "progressDeadline": deadline,
     });
     let mut rollout = rollout(driver.new_version(), settings);
     rollout["driver"] = driver.settings();

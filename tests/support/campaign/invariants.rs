@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::{
     driver::Driver,
+    programs::KILL_LOG,
     scenario::{CLUSTERS, MAX_CONCURRENT, Scenario},
 };
 use crate::support::{
@@ -40,7 +41,7 @@ pub struct CheckerState {
     pub allows_a_failure: bool,
     /// Once the rollout's result has been checked, no more writes are.
     pub is_finished: bool,
-    /// The indexes of the clusters in which a fault has hit a request of a program.
+    /// The indexes of the clusters in which a fault has hit a program's request or its launch.
     pub interrupted: BTreeSet<usize>,
     /// The indexes of the clusters whose Lease was taken after the attempt in the crashing cluster had ended.
     pub leased_after_failure: BTreeSet<usize>,
@@ -58,8 +59,8 @@ pub struct CheckerState {
 pub struct InvariantChecker {
     pub scenario: Scenario,
     pub members: Vec<Member>,
-    /// See [`super::programs::KILL_LOG`].
-    pub kill_log: PathBuf,
+    /// The folder with the logs of the scenario's programs.
+    pub folder: PathBuf,
     pub state: Mutex<CheckerState>,
 }
 
@@ -101,7 +102,7 @@ impl InvariantChecker {
 
     /// Whether a program for this cluster was killed, or got an error. Its upgrade may then fail, until it is retried.
     pub fn is_interrupted(&self, index: usize) -> bool {
-        let killed = fs::read_to_string(&self.kill_log).unwrap_or_default();
+        let killed = fs::read_to_string(self.folder.join(KILL_LOG)).unwrap_or_default();
         killed.lines().any(|cluster| cluster == CLUSTERS[index]) || self.state().interrupted.contains(&index)
     }
 
@@ -220,6 +221,7 @@ impl InvariantChecker {
     pub async fn check_status(&self, status: &Value) {
         for (index, name) in CLUSTERS.into_iter().enumerate() {
             let upgrade = upgrade(status, name);
+            self.excuse_lost_launch(index, &upgrade);
             match text(&upgrade["phase"]) {
                 "Pending" => self.require(
                     !text(&upgrade["reason"]).is_empty() && !text(&upgrade["message"]).is_empty(),

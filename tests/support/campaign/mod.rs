@@ -104,8 +104,7 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
     let mut env = TestEnv::empty();
     let members = join_all(CLUSTERS.map(|name| fleet::start_member(backend, &scenario, name))).await;
     let pod_logs = join_all(members.iter().map(Member::log_pods)).await;
-    let kill_log = env.path(programs::KILL_LOG);
-    let checker = Arc::new(InvariantChecker { scenario, members, kill_log, state: Default::default() });
+    let checker = Arc::new(InvariantChecker { scenario, members, folder: env.path(""), state: Default::default() });
     let scenario = &checker.scenario;
     let requests = watch::Sender::new(0);
     let injectors = join_all(

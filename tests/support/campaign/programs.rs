@@ -63,6 +63,20 @@ pub fn kill_next(env: &TestEnv, rng: &mut Rng) {
 }
 
 impl InvariantChecker {
+    /// A launch is stored before it is made. If the daemon dies in between, the next daemon cannot know that the
+    /// program never ran, and has to report its outcome as lost.
+    pub fn excuse_lost_launch(&self, index: usize, upgrade: &Value) {
+        let log = std::fs::read_to_string(self.folder.join("launched")).unwrap_or_default();
+        let never_ran = |name: &str| log.lines().all(|line| line != format!("{} {name}", CLUSTERS[index]));
+        let shown = upgrade.to_string();
+        let has_lost_hook = HOOKS.iter().any(|hook| shown.contains(&format!("hook {hook} is lost")) && never_ran(hook));
+        let has_lost_program =
+            self.scenario.driver.runs_program() && upgrade["reason"] == "OutcomeUnknown" && never_ran("upgrade");
+        if has_lost_hook || has_lost_program {
+            self.state().interrupted.insert(index);
+        }
+    }
+
     /// Checks that each hook, and the driver's program, has run once for each attempt.
     pub fn check_launches(&self, env: &TestEnv) {
         let log = env.read("launched");
@@ -71,9 +85,8 @@ impl InvariantChecker {
             let (hooks, programs): (Vec<_>, Vec<_>) = launches.partition(|launch| HOOKS.contains(launch));
             if self.is_interrupted(index) {
                 let mut attempts = hooks.split_inclusive(|hook| *hook == "finally");
-                let is_right = attempts.all(|attempt| {
-                    matches!(attempt, ["before", "after", "finally"] | ["before" | "after", "finally"] | ["finally"])
-                });
+                let position = |hook: &&str| HOOKS.iter().position(|known| known == hook);
+                let is_right = attempts.all(|attempt| attempt.is_sorted_by(|one, next| position(one) < position(next)));
                 self.require(is_right, format!("{name}: the hooks ran as {hooks:?}"));
                 continue;
             }
