@@ -36,8 +36,10 @@ pub async fn run(minutes: usize) {
         write_fleet(release, samples.len());
     }
     let count = async |parts: &[&str]| daemon.metric("upgrades_total", parts).await.unwrap();
-    println!("{release} releases, {} reloads, {} upgrades", samples.len(), count(&[]).await);
-    assert_eq!(count(&["succeeded"]).await, count(&[]).await);
+    let (attempts, succeeded) = (count(&[]).await, count(&["succeeded"]).await);
+    println!("{release} releases, {} reloads, {attempts} attempts, {succeeded} successful", samples.len());
+    // The others were cancelled in flight, by a new release or by the removal of their cluster.
+    goal(!fleet.env.read("daemon.log").contains(r#"kind="Failed""#), "no upgrade fails");
     for (column, name) in ["MiB resident", "tasks and actors", "file descriptors", "MiB stored"].into_iter().enumerate()
     {
         let sixths = samples.chunks(samples.len().div_ceil(6));
