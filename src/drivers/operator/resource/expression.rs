@@ -32,6 +32,9 @@ const FUNCTIONS: [&str; 12] = [
 /// A template can give each cluster its own expressions, so the cache is emptied at this size.
 const MAX_CACHED_PROGRAMS: usize = 256;
 
+/// The first argument of a call, which in a macro is the name of a variable.
+static BINDING: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\(\s*(\w+)\s*,").expect("a valid pattern"));
+
 static STANDARD_LIBRARY: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 
 thread_local! {
@@ -81,7 +84,7 @@ pub fn check(source: &str, has_pods: bool) -> Result<(), ExpressionError> {
         return Err(ExpressionError::UnknownFunction { name: name.to_owned() });
     }
     // The referenced variables include those that a macro such as `exists(c, …)` binds.
-    let is_bound = |name: &str| Regex::new(&format!(r"\(\s*{name}\s*,")).is_ok_and(|binding| binding.is_match(source));
+    let is_bound = |name: &str| BINDING.captures_iter(source).any(|binding| &binding[1] == name);
     let is_known = |name: &str| {
         ["self", "to"].contains(&name) || (name == "pods" && has_pods) || TYPES.contains(&name) || is_bound(name)
     };
