@@ -18,6 +18,9 @@ fn write_script(path: &Path, text: &str) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
+/// Puts the rival's commit on `main`. It renames the ref, as Git does, so that no reader finds a half-written one.
+const RIVAL_LANDS: &str = "mv refs/heads/rival refs/heads/main";
+
 #[tokio::test]
 async fn clusters_that_start_together_are_each_committed_once_and_a_rival_loses_nothing() {
     let clusters = ["one", "two", "three"].map(|name| (name, Backend::Simulated));
@@ -28,7 +31,7 @@ async fn clusters_that_start_together_are_each_committed_once_and_a_rival_loses_
     fs::write(checkout.join(file_of("one")), manifest("1.0.0") + "# a line of a rival\r\n").unwrap();
     git(checkout, &["commit", "--all", "-m", "A rival's change"]);
     git(checkout, &["push", "origin", "HEAD:refs/heads/rival"]);
-    write_script(&path.join("hooks/pre-receive"), "rm hooks/pre-receive; cp refs/heads/rival refs/heads/main");
+    write_script(&path.join("hooks/pre-receive"), &format!("rm hooks/pre-receive; {RIVAL_LANDS}"));
 
     fleet.env.run_once(0).await;
     assert_eq!(fleet.repository.read(&file_of("one")), manifest("1.1.0") + "# a line of a rival\r\n");
@@ -160,8 +163,7 @@ async fn a_gate_that_closes_while_a_push_loses_to_a_rival_holds_the_next_push() 
     let hook = path.join("hooks/pre-receive");
     git(checkout, &["commit", "--allow-empty", "-m", "A rival"]);
     git(checkout, &["push", "origin", "HEAD:refs/heads/rival"]);
-    let script = "rm hooks/pre-receive; until [ -e paused ]; do sleep 0.1; done; cp refs/heads/rival refs/heads/main";
-    write_script(&hook, script);
+    write_script(&hook, &format!("rm hooks/pre-receive; until [ -e paused ]; do sleep 0.1; done; {RIVAL_LANDS}"));
     let daemon = fleet.env.start_daemon(&[]).await;
     wait_until(async || hook.exists(), |exists| !exists).await;
     fleet.env.run_ok("pause --all").await;
