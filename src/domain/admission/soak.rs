@@ -30,6 +30,10 @@ use crate::domain::types::names::UpgradeId;
 /// The most soak time that one incident takes back, so that a soak of a week can end in spite of an incident.
 const MAX_LOSS_PER_INCIDENT: Duration = Duration::from_hours(24);
 
+/// An outage of this length slows the probes of the targets that have completed their soak. A health that is unknown
+/// only while a check runs must not count, or the probes that follow each outage could cause the next one.
+const LONG_OUTAGE: Duration = Duration::from_mins(5);
+
 /// The health of an upgraded target at one probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SoakSample {
@@ -47,8 +51,8 @@ pub struct SoakClock {
     pub remaining: Duration,
     /// The last probe found the target healthy, so the time since then counts if the next probe does too.
     pub is_running: bool,
-    /// The health of some target of the wave is unknown, so the wave cannot pass for now.
-    pub has_unknown_target: bool,
+    /// The health of some target of the wave has been unknown for long, so the wave cannot pass for now.
+    pub has_long_outage: bool,
 }
 
 /// The soak of one target.
@@ -64,6 +68,9 @@ struct TargetSoak {
 #[derive(Debug, Default)]
 pub struct SoakClocks {
     targets: HashMap<UpgradeId, TargetSoak>,
+    /// Every review since this time has found a target whose health is unknown.
+    outage_began_at: Option<Timestamp>,
+    has_long_outage: bool,
     // The fields below sum `targets` up, so that a review needs no pass over the wave.
     count_by_soaked: BTreeMap<Duration, usize>,
     healthy_count: usize,
@@ -130,15 +137,37 @@ impl SoakClocks {
         self.health_unknown.clear();
     }
 
+    /// Tracks how long some target's health has been unknown. When a long outage ends, the last sample of a target that
+    /// has completed its soak may be a whole probe interval old, so it is dropped. Returns the targets to probe again.
+    pub fn review_outage(&mut self, soak: Duration, now: Timestamp) -> Vec<UpgradeId> {
+        if !self.health_unknown.is_empty() {
+            let began_at = *self.outage_began_at.get_or_insert(now);
+            self.has_long_outage |= now.duration_since(began_at).unsigned_abs() >= LONG_OUTAGE;
+            return Vec::new();
+        }
+        self.outage_began_at = None;
+        if !std::mem::take(&mut self.has_long_outage) {
+            return Vec::new();
+        }
+        let mut to_probe = Vec::new();
+        for (id, target) in &mut self.targets {
+            if target.is_healthy() && target.soaked >= soak {
+                target.last_sample = None;
+                to_probe.push(id.clone());
+            }
+        }
+        self.healthy_count -= to_probe.len();
+        to_probe
+    }
+
     pub fn remove(&mut self, id: &UpgradeId) {
         self.take(id);
     }
 
     pub fn retain(&mut self, keep: impl Fn(&UpgradeId) -> bool) {
-        for (id, target) in std::mem::take(self).targets {
-            if keep(&id) {
-                self.insert(id, target);
-            }
+        let unwanted: Vec<_> = self.ids().filter(|id| !keep(id)).cloned().collect();
+        for id in unwanted {
+            self.remove(&id);
         }
     }
 
@@ -166,7 +195,7 @@ impl SoakClocks {
             soak,
             remaining: soak.saturating_sub(target.soaked),
             is_running: target.is_healthy(),
-            has_unknown_target: !self.health_unknown.is_empty(),
+            has_long_outage: self.has_long_outage,
         })
     }
 
@@ -255,6 +284,7 @@ mod tests {
                 3..8 => clocks.track(&id, Duration::ZERO, None),
                 8..11 => clocks.add_sample(&id, SoakSample::Unknown, WEEK),
                 11..13 => clocks.track(&id, Duration::ZERO, Some(at(second))),
+                13..20 => drop(clocks.review_outage(soak, at(second * 100))),
                 _ => clocks.add_sample(&id, healthy(1), WEEK),
             }
             let targets = || clocks.targets.values();

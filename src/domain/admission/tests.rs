@@ -90,6 +90,50 @@ fn an_incident_within_max_failures_holds_the_next_wave_as_soon_as_its_own_wave_h
     assert_eq!(gates(&admission, "p")[0], Reason::UpgradedUnhealthy);
 }
 
+/// The canary `c1` has soaked, and the health of `c2` is unknown from the start until `second`.
+fn after_outage_until(second: i64) -> AdmissionState {
+    let soak = Duration::from_mins(1);
+    let waves = vec![WaveSpec { soak, ..wave("canary") }, wave("prod")];
+    let mut admission = admission_with(RolloutSpec { waves, ..rollout_spec("1.1") }, &["c1", "c2", "p"]);
+    for canary in ["c1", "c2"] {
+        store(&mut admission, finished(canary, AttemptReport::Succeeded));
+    }
+    admission.review(at(0));
+    for canary in ["c1", "c1", "c2", "c2"] {
+        admission.add_soak_sample(&upgrade_id(canary), SoakSample::Healthy(soak));
+    }
+    admission.add_soak_sample(&upgrade_id("c2"), SoakSample::Unknown);
+    admission.review(at(0));
+    admission.review(at(second));
+    admission
+}
+
+#[test]
+fn after_a_long_outage_a_wave_passes_only_on_new_samples_of_its_canaries() {
+    let healthy = SoakSample::Healthy(Duration::ZERO);
+    let mut admission = after_outage_until(3600);
+    admission.add_soak_sample(&upgrade_id("c2"), healthy);
+    assert_eq!(woken(&mut admission, 3600), ["c1", "c2"]);
+    assert_eq!(gates(&admission, "p")[0], Reason::WaitingForWave);
+
+    // A check that is still running makes the health unknown for a moment, which causes no further round of probes.
+    admission.add_soak_sample(&upgrade_id("c1"), SoakSample::Unknown);
+    admission.add_soak_sample(&upgrade_id("c2"), healthy);
+    assert_eq!(woken(&mut admission, 3601), [""; 0]);
+    admission.add_soak_sample(&upgrade_id("c1"), healthy);
+    assert_eq!(woken(&mut admission, 3660), ["p"]);
+}
+
+#[test]
+fn a_short_outage_does_not_slow_the_probes_of_the_other_canaries() {
+    for (second, expected) in [(299, false), (300, true)] {
+        let admission = after_outage_until(second);
+        let run = admission.state.runs["shop"].number;
+        let status = admission.query_gates(GateQuery { id: upgrade_id("c1"), run, operation: Operation::Upgrade });
+        assert_eq!(status.soak.unwrap().has_long_outage, expected);
+    }
+}
+
 #[test]
 fn a_retried_upgrade_gets_the_first_slot_after_the_halt() {
     let mut admission = admission_for(&["a", "b"]);

@@ -64,6 +64,8 @@ impl RunIndex {
             let wave_gate = earlier_work.clone().or_else(|| self.approval_gate(wave, &run.waves[wave]));
             let state = &mut run.waves[wave];
             let had_passed = state.passed;
+            let to_probe = self.waves[wave].clocks_mut().review_outage(state.soak, now);
+            wake.to_reconcile.extend(to_probe.into_iter().map(|id| id.cluster));
             self.advance_wave(wave, state, wave_gate.as_ref(), stop.as_ref(), context.is_awaited, now);
             self.record_tried_versions(wave, state, state.passed && !had_passed);
             let untried_hop = self.update_hop_gates(wave, &run.waves, wake);

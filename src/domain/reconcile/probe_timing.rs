@@ -65,7 +65,7 @@ fn soak_delay(
         Some(usual)
     } else if remaining.is_zero() {
         // Another target's outage may last for days, and the pace of a short soak must not last as long.
-        interval.filter(|_| clock.has_unknown_target).or(Some(usual))
+        interval.filter(|_| clock.has_long_outage).or(Some(usual))
     } else {
         Some(remaining.min(usual))
     }
