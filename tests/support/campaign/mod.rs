@@ -10,6 +10,7 @@ mod fleet;
 pub mod guard;
 mod invariants;
 mod people;
+mod pinning;
 mod programs;
 pub mod report;
 mod repository;
@@ -94,6 +95,9 @@ async fn inject_faults(runner: &mut ScenarioRunner<'_>, requests: &watch::Sender
         if let Some(git) = &runner.services.git {
             git.commit_as_colleague(number);
         }
+        if let Some(registry) = runner.services.pinned_registry() {
+            registry.push_again(checker).await;
+        }
         runner.inject(fault).await;
     }
     scenario.faults.len()
@@ -148,6 +152,9 @@ async fn run_scenario(backend: Backend, scenario: Scenario) -> Report {
         }
         if let Some(git) = &services.git {
             git.check_history(&checker, injected);
+        }
+        if let Some(registry) = services.pinned_registry() {
+            registry.check_digests(&checker).await;
         }
     }
     if !runner.has_violation() && scenario.driver.has_pods() && scenario.crashing_cluster != Some("canary") {

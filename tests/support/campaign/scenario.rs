@@ -111,6 +111,8 @@ pub struct Scenario {
     pub has_budgets: bool,
     pub has_hooks: bool,
     pub source: VersionSource,
+    /// Whether the driver has `pin: true`.
+    pub is_pinned: bool,
     /// Whether the second wave needs the approvals of two signed-in people.
     pub has_sign_in: bool,
     /// Whether requests are slow, pods come and go or restart, admission rewrites images, and one cluster hangs.
@@ -133,6 +135,7 @@ impl Scenario {
             has_budgets: false,
             has_hooks: false,
             source: VersionSource::FleetFile,
+            is_pinned: false,
             has_sign_in: false,
             is_untidy: false,
             released_binary: None,
@@ -190,13 +193,14 @@ impl Scenario {
             1 | 2 if can_be_tag => VersionSource::Registry,
             _ => VersionSource::FleetFile,
         };
+        self.is_pinned = [Driver::Deployment, Driver::DaemonSet].contains(&driver) && rng.bool();
         let needs_service = first.is_of_a_service() && !self.has_service();
         self.has_sign_in =
             needs_service || (rng.u8(..4) == 0 && ![Fault::SecondDaemon, Fault::ClockJump].contains(&first));
     }
 
     fn has_service(&self) -> bool {
-        self.driver.is_git() || self.source == VersionSource::Registry || self.has_sign_in
+        self.driver.is_git() || self.source == VersionSource::Registry || self.is_pinned || self.has_sign_in
     }
 
     fn can_have(&self, fault: Fault) -> bool {

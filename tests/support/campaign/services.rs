@@ -17,14 +17,16 @@ use tokio::{
 use super::{
     fleet,
     invariants::InvariantChecker,
-    people,
+    people, pinning,
     repository::GitServer,
-    scenario::{Fault, VersionSource},
+    scenario::{Fault, Scenario, VersionSource},
 };
 use crate::support::{http_server::HttpServer, issuer::Issuer, registry::Registry};
 
 /// How long a fault waits for a request to hit, before its duration begins.
 const MAX_WAIT_FOR_REQUEST: Duration = Duration::from_secs(20);
+
+pub const IMAGE_PATH: &str = "shop/cart";
 
 /// Injects faults into the services of a scenario.
 #[derive(Clone)]
@@ -117,11 +119,34 @@ impl ServiceFaults {
     }
 }
 
+/// A real registry with both versions of the image.
+pub struct ProxiedRegistry {
+    pub server: Registry,
+    proxy: HttpServer,
+    /// The first build of the new version.
+    pub first_digest: String,
+}
+
+impl ProxiedRegistry {
+    async fn start(scenario: &Scenario, faults: &ServiceFaults) -> Self {
+        let server = Registry::start().await;
+        server.push(IMAGE_PATH, scenario.driver.old_version()).await;
+        let first_digest = server.push(IMAGE_PATH, scenario.driver.new_version()).await;
+        let proxy = faults.proxy("registry", format!("http://{}", server.host())).await;
+        Self { server, proxy, first_digest }
+    }
+
+    /// The image's name, without a tag.
+    pub fn repository(&self) -> String {
+        format!("{}/{IMAGE_PATH}", self.proxy.url.replace("http://", ""))
+    }
+}
+
 /// The running services of a scenario.
 pub struct Services {
     pub faults: ServiceFaults,
     pub git: Option<GitServer>,
-    registry: Option<(Registry, HttpServer)>,
+    registry: Option<ProxiedRegistry>,
     pub provider: Option<(Arc<Issuer>, HttpServer)>,
 }
 
@@ -138,13 +163,11 @@ impl Services {
         if scenario.driver.is_git() {
             services.git = Some(GitServer::start(checker, &faults).await);
         }
-        if scenario.source == VersionSource::Registry {
-            let registry = Registry::start().await;
-            for tag in [scenario.driver.old_version(), scenario.driver.new_version()] {
-                registry.push("shop/cart", tag).await;
-            }
-            let proxy = faults.proxy("registry", format!("http://{}", registry.host())).await;
-            services.registry = Some((registry, proxy));
+        if scenario.source == VersionSource::Registry || scenario.is_pinned {
+            services.registry = Some(ProxiedRegistry::start(scenario, &faults).await);
+        }
+        if let Some(registry) = services.pinned_registry() {
+            registry.serve_clusters(checker).await;
         }
         if scenario.has_sign_in {
             let issuer = Issuer::start().await;
@@ -155,14 +178,21 @@ impl Services {
         services
     }
 
+    /// The registry, if the rollout pins its images.
+    pub fn pinned_registry(&self) -> Option<&ProxiedRegistry> {
+        self.registry.as_ref().filter(|_| self.faults.checker.scenario.is_pinned)
+    }
+
     /// The keys with which the rollout uses these services.
     pub fn rollout_keys(&self) -> Value {
-        let mut keys = match &self.registry {
-            Some((_, proxy)) => {
-                fleet::follow(json!({"image": format!("{}/shop/cart", proxy.url.replace("http://", ""))}))
-            }
+        let scenario = &self.faults.checker.scenario;
+        let mut keys = match self.registry.as_ref().filter(|_| scenario.source == VersionSource::Registry) {
+            Some(registry) => fleet::follow(json!({"image": registry.repository()})),
             None => json!({}),
         };
+        if scenario.is_pinned {
+            keys["driver"] = pinning::driver_settings(scenario.driver);
+        }
         if let Some(git) = &self.git {
             keys["driver"] = json!({"git": git.settings()});
         }
