@@ -28,8 +28,10 @@ use std::{
 const USAGE: &str = "Name a benchmark:
   scale [CLUSTERS…]       idle, a rollout and a restart; default: 1000 and 10000
   postgres [CLUSTERS]     that rollout with two daemons, and a failover
-  rollouts [ROLLOUTS]     500 distant clusters with many rollouts each; default: 20
-  targets [TARGETS…]      many targets in one cluster; default: 20, 200 and 2000
+  rollouts [ROLLOUTS [CLUSTERS]]
+                          distant clusters with many rollouts each; default: 20 and 500
+  targets [DRIVER] [TARGETS…]
+                          many targets in one cluster; default: each driver, with 20, 200 and 2000
   race                    beside kubectl, on a real API server
   gap, waves              how soon the next pod and the next wave follow; plan
   large-clusters          clusters with 5,000 pods and 1,000 nodes
@@ -61,15 +63,17 @@ fn goal(is_met: bool, description: &str) {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let args: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let mut args: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let names_driver = matches!(&args[..], [name, word, ..] if name == "targets" && targets::is_driver(word));
+    let driver = names_driver.then(|| args.remove(1));
     let numbers: Vec<usize> = args.iter().skip(1).map(|arg| arg.parse().expect(USAGE)).collect();
     let number = |index: usize, default| numbers.get(index).copied().unwrap_or(default);
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     match args.first().map(String::as_str) {
         Some("scale") => scale::run(if numbers.is_empty() { &[1000, 10_000] } else { &numbers }).await,
         Some("postgres") => scale::on_postgres(number(0, 10_000)).await,
-        Some("targets") => targets::run(if numbers.is_empty() { &[20, 200, 2000] } else { &numbers }).await,
-        Some("rollouts") => rollouts::run(number(0, 20)).await,
+        Some("targets") => targets::run(driver, if numbers.is_empty() { &[20, 200, 2000] } else { &numbers }).await,
+        Some("rollouts") => rollouts::run(number(0, 20), number(1, 500)).await,
         Some("race") => race::run().await,
         Some("gap") => gap::run().await,
         Some("waves") => waves::run().await,

@@ -13,12 +13,15 @@ use crate::{
     support::{Task, test_env::TestEnv},
 };
 
-const CLUSTERS: usize = 500;
-const CONCURRENCY: usize = 200;
 const LATENCY_MS: u32 = 100;
 /// The time of the pods, and of the requests that have to follow one another.
 const SCHEDULED_DURATION: Duration = Duration::from_secs(13);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
+
+/// 200 upgrades at a time for 500 clusters.
+fn concurrency(cluster_count: usize) -> usize {
+    (cluster_count * 2).div_ceil(5)
+}
 
 /// A cluster with one StatefulSet for each rollout, and the task of its controllers.
 async fn cluster_with(apps: &[String]) -> (SimCluster, Task) {
@@ -39,25 +42,26 @@ async fn cluster_with(apps: &[String]) -> (SimCluster, Task) {
 }
 
 fn fleet_file(clusters: &[(String, SimCluster)], apps: &[String], version: &str) -> Value {
+    let concurrency = concurrency(clusters.len());
     let cluster = |(name, _): &(String, SimCluster)| json!({"name": name, "kubeconfig": "sim.json"});
     let rollout = |app| {
         json!({
-            "name": app, "version": version, "stableFor": "0s", "maxConcurrent": CONCURRENCY,
+            "name": app, "version": version, "stableFor": "0s", "maxConcurrent": concurrency,
             "driver": {"statefulSet": {"namespace": "shop", "name": app}},
         })
     };
     json!({
         "clusters": clusters.iter().map(cluster).collect::<Vec<_>>(),
-        "limits": [{"maxConcurrent": CONCURRENCY}],
+        "limits": [{"maxConcurrent": concurrency}],
         "rollouts": apps.iter().map(rollout).collect::<Vec<_>>(),
     })
 }
 
-pub async fn run(rollouts: usize) {
+pub async fn run(rollouts: usize, cluster_count: usize) {
     let apps: Vec<_> = (1..=rollouts).map(|number| format!("app-{number}")).collect();
     let mut clusters = Vec::new();
     let mut tasks = Vec::new();
-    for number in 1..=CLUSTERS {
+    for number in 1..=cluster_count {
         let (cluster, controllers) = cluster_with(&apps).await;
         clusters.push((format!("sim-{number}"), cluster));
         tasks.push(controllers);
@@ -67,7 +71,7 @@ pub async fn run(rollouts: usize) {
     env.write("sim.json", server.kubeconfig.to_string());
     tasks.push(Task::spawn(server.run()));
 
-    let upgrades = CLUSTERS * rollouts;
+    let upgrades = cluster_count * rollouts;
     env.write("fleet.yaml", fleet_file(&clusters, &apps, "1.0.0").to_string());
     let daemon = env.start_daemon(&[]).await;
     wait_for_metric(&daemon, "rollout_upgrades", &["UpToDate"], upgrades, Duration::from_secs(2)).await;
@@ -75,14 +79,14 @@ pub async fn run(rollouts: usize) {
     let (process, simulator) = (Process(daemon.pid()), Process(std::process::id()));
     let (began, cpu, simulated) = (Timestamp::now(), process.cpu(), simulator.cpu());
     env.write("fleet.yaml", fleet_file(&clusters, &apps, "1.1.0").to_string());
-    for done in (CLUSTERS..=upgrades).step_by(CLUSTERS) {
+    for done in (cluster_count..=upgrades).step_by(cluster_count) {
         wait_for_metric(&daemon, "upgrades_total", &["succeeded"], done, SCRAPE_INTERVAL).await;
     }
     let took = last_upgrade_end(&daemon).await.duration_since(began).as_secs_f64();
-    let scheduled = upgrades.div_ceil(CONCURRENCY) as f64 * SCHEDULED_DURATION.as_secs_f64();
+    let scheduled = upgrades.div_ceil(concurrency(cluster_count)) as f64 * SCHEDULED_DURATION.as_secs_f64();
     let peak = process.peak();
     println!(
-        "{CLUSTERS} clusters with {rollouts} rollouts: {took:.0} s, {:.2} times the schedule; {peak:.0} MiB at the peak, \
+        "{cluster_count} clusters with {rollouts} rollouts: {took:.0} s, {:.2} times the schedule; {peak:.0} MiB at the peak, \
          {:.0?} of CPU (the simulator: {:.0?})",
         took / scheduled,
         process.cpu() - cpu,

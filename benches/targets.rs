@@ -184,8 +184,15 @@ async fn measure(driver: &str, kind: &'static ResourceKind, count: usize) -> Tar
     cost
 }
 
-pub async fn run(counts: &[usize]) {
+pub fn is_driver(name: &str) -> bool {
+    DRIVERS.iter().any(|(driver, _)| *driver == name)
+}
+
+pub async fn run(only_driver: Option<String>, counts: &[usize]) {
     for (driver, kind) in DRIVERS {
+        if only_driver.as_ref().is_some_and(|only| only != driver) {
+            continue;
+        }
         let mut costs = Vec::new();
         for count in counts {
             costs.push(measure(driver, kind, *count).await);
