@@ -2,13 +2,14 @@
 
 use std::{
     panic::AssertUnwindSafe,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use actix::{Actor, Addr, Context, Handler, MailboxError, Message};
 use futures::FutureExt;
 use prometheus::IntGauge;
-use tokio::{sync::watch, task::JoinHandle};
+use tokio::task::JoinHandle;
 
 use crate::{
     metrics::daemon::{ActorKind, DaemonMetrics},
@@ -22,7 +23,7 @@ const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Durati
 const RESET_BACKOFF_AFTER: Duration = Duration::from_secs(60);
 
 /// The address of a supervised actor, valid across restarts. Messages sent during a restart wait for the new actor.
-pub struct ActorRef<A: Actor>(watch::Receiver<Addr<A>>);
+pub struct ActorRef<A: Actor>(Arc<Mutex<Addr<A>>>);
 
 impl<A: Actor> Clone for ActorRef<A> {
     fn clone(&self) -> Self {
@@ -31,13 +32,17 @@ impl<A: Actor> Clone for ActorRef<A> {
 }
 
 impl<A: Actor<Context = Context<A>>> ActorRef<A> {
+    fn address(&self) -> MutexGuard<'_, Addr<A>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Sends a message without waiting for a reply.
     pub fn tell<M>(&self, message: M)
     where
         A: Handler<M>,
         M: Message<Result: Send> + Send + 'static,
     {
-        self.0.borrow().do_send(message);
+        self.address().do_send(message);
     }
 
     /// Sends a message and returns the reply. An error means that the actor died, before or after it took the message.
@@ -46,7 +51,7 @@ impl<A: Actor<Context = Context<A>>> ActorRef<A> {
         A: Handler<M>,
         M: Message<Result: Send> + Send + 'static,
     {
-        self.0.borrow().send(message)
+        self.address().send(message)
     }
 }
 
@@ -89,13 +94,14 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
         // Each large value is boxed, or the task would keep room for all of them, four times for every cluster.
         let new_context = || Box::new(Context::new());
         let mut context = new_context();
-        let (address_sender, receiver) = watch::channel(actix::AsyncContext::address(&*context));
+        let actor_ref = ActorRef(Arc::new(Mutex::new(actix::AsyncContext::address(&*context))));
+        let own_ref = actor_ref.clone();
         let task = actix::spawn(async move {
             let _counted = ActorCountGuard::new(metrics.actors());
             let mut backoff = RESTART_BACKOFF;
             loop {
                 let started_at = Instant::now();
-                let address = address_sender.borrow().clone();
+                let address = own_ref.address().clone();
                 let restore = Box::pin(async {
                     let actor = build(address).await?;
                     Ok::<_, StoreError>(Box::pin(context.into_future(actor)))
@@ -110,7 +116,7 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
                 // observed.
                 let panicked = AssertUnwindSafe(run).catch_unwind().await.is_err();
                 context = new_context();
-                address_sender.send_replace(actix::AsyncContext::address(&*context));
+                *own_ref.address() = actix::AsyncContext::address(&*context);
                 if started_at.elapsed() > RESET_BACKOFF_AFTER {
                     backoff.reset();
                 }
@@ -120,6 +126,6 @@ impl<A: Actor<Context = Context<A>>> SupervisedActor<A> {
                 Box::pin(tokio::time::sleep(delay)).await;
             }
         });
-        Self { actor_ref: ActorRef(receiver), task }
+        Self { actor_ref, task }
     }
 }
