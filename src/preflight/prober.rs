@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
+use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 use super::{
@@ -29,6 +30,10 @@ use crate::{
 
 const MAX_CONCURRENT_TARGETS: usize = 16;
 const MIN_TARGETS_TO_SHARE_LISTS: usize = 4;
+
+/// A probe can always read one target. Each further target that it reads at the same time needs one of these permits,
+/// which all probes share, so that a burst of probes does not take 16 times the memory and the sockets.
+static SHARED_READ_PERMITS: Semaphore = Semaphore::const_new(128);
 
 /// One target of a probe.
 pub struct ProbedTarget<'a> {
@@ -97,12 +102,19 @@ impl<'a> TargetProber<'a> {
     pub async fn probe_concurrently(&mut self, targets: Vec<ProbedTarget<'_>>) {
         let request = self.request;
         let leases: Vec<_> = targets.iter().map(|target| self.report.leases.remove_entry(&target.upgrade.id)).collect();
-        let probes = stream::iter(targets.into_iter().zip(leases)).map(|(target, lease)| {
-            Box::pin(async move {
+        let own_permit = &Semaphore::new(1);
+        let probes = stream::iter(targets.into_iter().zip(leases)).map(|(target, lease)| async move {
+            let _permit = tokio::select! {
+                biased;
+                permit = own_permit.acquire() => permit,
+                permit = SHARED_READ_PERMITS.acquire() => permit,
+            };
+            let probe = async move {
                 let mut prober = Self::new(request, lease.into_iter().collect(), target.shared_lists.clone());
                 prober.probe(&target).await;
                 (prober.report, prober.target_checks)
-            })
+            };
+            Box::pin(probe).await
         });
         let mut probes = probes.buffered(MAX_CONCURRENT_TARGETS);
         while let Some((report, target_checks)) = probes.next().await {

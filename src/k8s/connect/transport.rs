@@ -31,6 +31,8 @@ const USER_AGENT_VALUE: &str = concat!("fleetup/", env!("CARGO_PKG_VERSION"));
 /// other request.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
+/// Without HTTP/2, each concurrent request opens a connection, whose buffers take about 40 KB.
+const MAX_IDLE_CONNECTIONS: usize = 4;
 /// client-go's times for noticing a dead connection.
 const PING_AFTER: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
@@ -82,6 +84,7 @@ pub fn client(settings: Arc<ClientSettings>, throttle: Arc<Throttle>) -> kube::C
     let http = legacy::Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
+        .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
         .http2_initial_stream_window_size(STREAM_WINDOW)
         .http2_initial_connection_window_size(CONNECTION_WINDOW)
         .http2_keep_alive_interval(PING_AFTER)
