@@ -1,12 +1,17 @@
 //! Deferral: within `maxDeferred`, a wave goes on without a member that has been stuck for `deferAfter`.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 
 use super::{
     AdmissionState,
     run_index::{RunIndex, WaveIndex},
 };
-use crate::domain::{schedule::time_after, types::wait::Reason};
+use crate::domain::{
+    schedule::time_after,
+    types::{int_or_percent::IntOrPercent, names::ClusterName, wait::Reason},
+};
 
 /// A stuck member that will be deferred unless it recovers first.
 struct PlannedDeferral {
@@ -15,6 +20,26 @@ struct PlannedDeferral {
     wave: usize,
     position: usize,
     due_at: Timestamp,
+}
+
+/// What a wave has left of its `maxDeferred`.
+struct DeferralBudget {
+    remaining: usize,
+    /// The unreachable clusters that have been counted.
+    counted_clusters: BTreeSet<ClusterName>,
+}
+
+impl DeferralBudget {
+    /// `cluster` is the result of [`RunIndex::cluster_counted_for`].
+    fn allows(&self, cluster: Option<&ClusterName>) -> bool {
+        self.remaining > 0 || cluster.is_some_and(|name| self.counted_clusters.contains(name))
+    }
+
+    fn count(&mut self, cluster: Option<&ClusterName>) {
+        if cluster.is_none_or(|name| self.counted_clusters.insert(name.clone())) {
+            self.remaining = self.remaining.saturating_sub(1);
+        }
+    }
 }
 
 impl WaveIndex {
@@ -38,19 +63,39 @@ impl WaveIndex {
 }
 
 impl RunIndex {
-    fn is_under_max_deferred(&self, wave: usize) -> bool {
-        self.waves[wave].deferred.len() < self.spec.waves[wave].max_deferred.resolve(self.waves[wave].size)
+    /// The member's cluster, if it counts against `maxDeferred` in the member's place. An unreachable cluster counts
+    /// once, however many targets it has. A percentage is of the wave's targets, so there each target counts.
+    fn cluster_counted_for(&self, wave: usize, position: usize) -> Option<&ClusterName> {
+        let is_count = matches!(self.spec.waves[wave].max_deferred, IntOrPercent::Count(_));
+        (is_count && self.waves[wave].unreachable.contains(&position)).then(|| &self.members[position].id.cluster)
+    }
+
+    fn deferral_budget(&self, wave: usize) -> DeferralBudget {
+        let remaining = self.spec.waves[wave].max_deferred.resolve(self.waves[wave].size);
+        let mut budget = DeferralBudget { remaining, counted_clusters: BTreeSet::new() };
+        for position in &self.waves[wave].deferred {
+            budget.count(self.cluster_counted_for(wave, *position));
+        }
+        budget
     }
 }
 
 impl AdmissionState {
     pub(super) fn defer_stuck_members(&mut self, now: Timestamp) {
-        for PlannedDeferral { rollout, wave, position, due_at } in self.planned_deferrals() {
+        let mut due = self.planned_deferrals();
+        due.retain(|deferral| deferral.due_at <= now);
+        for in_wave in due.chunk_by(|a, b| (a.rollout, a.wave) == (b.rollout, b.wave)) {
+            let PlannedDeferral { rollout, wave, .. } = in_wave[0];
             let index = &mut self.indexes[rollout];
-            // Each deferral of this loop leaves less room for the next, so both conditions are checked again.
-            if due_at <= now && index.is_under_max_deferred(wave) && index.waves[wave].may_defer(position) {
-                index.waves[wave].deferred.insert(position);
-                self.wake.to_reconcile.insert(index.members[position].id.cluster.clone());
+            let mut budget = index.deferral_budget(wave);
+            for &PlannedDeferral { position, .. } in in_wave {
+                // Each deferral of this loop leaves less room for the next, so both conditions are checked again.
+                let cluster = index.cluster_counted_for(wave, position);
+                if budget.allows(cluster) && index.waves[wave].may_defer(position) {
+                    budget.count(cluster);
+                    index.waves[wave].deferred.insert(position);
+                    self.wake.to_reconcile.insert(index.members[position].id.cluster.clone());
+                }
             }
         }
     }
@@ -71,11 +116,12 @@ impl AdmissionState {
             for (wave, state) in self.state.runs[&index.spec.name].waves.iter().enumerate() {
                 let wave_index = &index.waves[wave];
                 let is_open = wave_index.gates.iter().all(|gate| gate.reason == Reason::UpgradedUnhealthy);
-                if !is_open || !index.is_under_max_deferred(wave) {
+                if !is_open || wave_index.stuck_since.is_empty() {
                     continue;
                 }
+                let budget = index.deferral_budget(wave);
                 for (&position, &stuck_since) in &wave_index.stuck_since {
-                    if wave_index.may_defer(position) {
+                    if budget.allows(index.cluster_counted_for(wave, position)) && wave_index.may_defer(position) {
                         let since = state.opened_at.map_or(stuck_since, |opened_at| opened_at.max(stuck_since));
                         let due_at = time_after(since, index.spec.defer_after);
                         deferrals.push(PlannedDeferral { rollout, wave, position, due_at });

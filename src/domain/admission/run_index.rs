@@ -84,6 +84,8 @@ pub struct WaveIndex {
 
     /// Since when each stuck member has been unreachable, or unhealthy before its start.
     pub stuck_since: BTreeMap<usize, Timestamp>,
+    /// The members that were unreachable at their last probe.
+    pub unreachable: MemberSet,
     /// The members that count against `maxDeferred`, whether or not their clusters have stored the deferral yet.
     pub deferred: MemberSet,
     /// The members of `deferred` that are not upgraded, and whose phase is `Deferred`.
@@ -361,6 +363,7 @@ impl WaveIndex {
         let is_out_of_soak = soak_role == Some(SoakRole::Deferred);
         set_membership(&mut self.to_catch_up, &position, must_catch_up);
         set_membership(&mut self.out_of_soak, &position, is_out_of_soak);
+        set_membership(&mut self.unreachable, &position, upgrade.waits_for(Reason::Unreachable));
 
         let is_stuck = is_record_current && upgrade.is_stuck() && !must_catch_up && !upgrade.is_unhealthy_on_version();
         let is_unreachable_in_soak = soak_role == Some(SoakRole::Counted) && upgrade.is_upgraded_and_unreachable();

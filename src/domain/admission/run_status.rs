@@ -18,20 +18,18 @@ impl RunIndex {
         (0..run.waves.len()).find_map(|wave| self.max_failures_halt(wave))
     }
 
+    /// The member's cluster, with its target if the cluster may have several.
+    pub(super) fn display_name(&self, id: &UpgradeId) -> String {
+        if self.spec.has_target_selector { format!("{} ({})", id.cluster, id.target) } else { id.cluster.to_string() }
+    }
+
     pub(super) fn max_failures_halt(&self, wave: usize) -> Option<Wait> {
         let failed = &self.waves[wave].failed;
         let max_failures = self.max_failures(wave);
         if failed.len() <= max_failures {
             return None;
         }
-        let name = |id: &UpgradeId| {
-            if self.spec.has_target_selector {
-                format!("{} ({})", id.cluster, id.target)
-            } else {
-                id.cluster.to_string()
-            }
-        };
-        let failed = short_list(failed.iter().map(name));
+        let failed = short_list(failed.iter().map(|id| self.display_name(id)));
         let message = format!(
             "failures in wave {} are over maxFailures ({max_failures}): {failed}; see `fleetup why CLUSTER`, then `retry`, `skip`, `rollback` or `resume --accept-failures`",
             self.spec.waves[wave].name

@@ -1,6 +1,6 @@
 //! The phases of a run's waves: when a wave opens, soaks and passes, and which gates its members have.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -12,7 +12,7 @@ use super::{
 use crate::domain::{
     run::{Direction, Run, RunEvent, WavePhase, WaveState},
     types::{
-        names::short_list,
+        names::{UpgradeId, short_list},
         version::Version,
         wait::{Reason, Wait},
     },
@@ -162,7 +162,7 @@ impl RunIndex {
             state.set_phase(WavePhase::WaitingForApproval, Some(self.no_canary_wait(state)));
         } else if !clocks.are_done(state.soak) {
             state.has_begun_soak = true;
-            state.set_phase(WavePhase::Soaking, Some(soak_wait(state, hop_version, clocks)));
+            state.set_phase(WavePhase::Soaking, Some(self.soak_wait(state, hop_version, clocks)));
         } else if !state.passed
             && let Some(gate) = self.probation_incident_gate(wave, state)
         {
@@ -173,6 +173,23 @@ impl RunIndex {
             state.passed = has_canary || state.approved_without_canary;
             state.set_phase(WavePhase::Completed, None);
         }
+    }
+
+    fn soak_wait(&self, state: &WaveState, hop_version: Option<&Version>, clocks: &SoakClocks) -> Wait {
+        let soak = humantime::format_duration(state.soak);
+        let at_hop = hop_version.map(|version| format!(" at the hop {version}")).unwrap_or_default();
+        let mut message = format!("wave {} must be seen healthy{at_hop} for {soak}", state.name);
+        let mut unknown: Vec<_> = clocks.health_unknown().collect();
+        unknown.sort_by_key(|id| &id.cluster);
+        let name = |in_cluster: &[&UpgradeId]| match in_cluster {
+            [only] => self.display_name(only),
+            several => format!("{} ({} targets)", several[0].cluster, several.len()),
+        };
+        if !unknown.is_empty() {
+            let names = unknown.chunk_by(|a, b| a.cluster == b.cluster).map(name);
+            message.push_str(&format!("; health unknown: {}", short_list(names)));
+        }
+        Wait::new(Reason::Soaking, message)
     }
 
     fn no_canary_wait(&self, state: &WaveState) -> Wait {
@@ -226,15 +243,4 @@ impl RunIndex {
             self.waves[wave].rollback_gate = gate;
         }
     }
-}
-
-fn soak_wait(state: &WaveState, hop_version: Option<&Version>, clocks: &SoakClocks) -> Wait {
-    let soak = humantime::format_duration(state.soak);
-    let at_hop = hop_version.map(|version| format!(" at the hop {version}")).unwrap_or_default();
-    let mut message = format!("wave {} must be seen healthy{at_hop} for {soak}", state.name);
-    let unknown: BTreeSet<_> = clocks.health_unknown().map(|id| &id.cluster).collect();
-    if !unknown.is_empty() {
-        message.push_str(&format!("; health unknown: {}", short_list(unknown)));
-    }
-    Wait::new(Reason::Soaking, message)
 }

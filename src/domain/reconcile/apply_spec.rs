@@ -21,7 +21,8 @@ impl ClusterReconciler {
 
     /// Records the targets that selectors have found. A selector that could not be read keeps its last matches. A run
     /// keeps the targets that it has touched for as long as they exist, because an upgrade may change the very label
-    /// that matched.
+    /// that matched. A failed target stays even if it is gone, because its failure counts until a person has dealt with
+    /// it.
     pub fn apply_selector_matches(
         &mut self,
         mut found: MatchesByRollout,
@@ -35,11 +36,11 @@ impl ClusterReconciler {
         for spec in
             specs.iter().filter(|spec| spec.rollout.has_target_selector && !spec.id.target.is_selector_placeholder())
         {
-            let is_touched = |upgrade: &Arc<Upgrade>| {
-                upgrade.in_flight().is_some()
-                    || (upgrade.run == spec.run && (upgrade.has_changed_version() || upgrade.has_failure()))
-            };
-            let is_kept = self.get(&spec.id).is_some_and(is_touched) && !is_gone(&spec.id);
+            let is_kept = self.get(&spec.id).is_some_and(|upgrade| {
+                let is_in_run = upgrade.run == spec.run;
+                let is_touched = upgrade.in_flight().is_some() || (is_in_run && upgrade.has_changed_version());
+                (is_touched && !is_gone(&spec.id)) || (is_in_run && upgrade.has_failure())
+            });
             if let Some(matches) = found.get_mut(&spec.id.rollout)
                 && is_kept
                 && let Err(index) = matches.targets.binary_search(&spec.id.target)

@@ -162,7 +162,9 @@ pub(super) fn observe(
         soak_role = SoakRole::Counted;
     }
     let mut waits: Vec<_> = health.incident.iter().map(|incident| incident.wait()).collect();
-    waits.extend(unknown.filter(|wait| needs_health || wait.reason == Reason::IdentityChanged));
+    let is_shown =
+        |wait: &Wait| needs_health || soak_role == SoakRole::Deferred || wait.reason == Reason::IdentityChanged;
+    waits.extend(unknown.filter(is_shown));
     upgrade.transition(UpgradeEvent::HealthObserved { health, soak_role, waits }, now);
 
     if let Some(reason) = failure {

@@ -1,12 +1,13 @@
 //! Clusters with so many targets that a probe covers only some of them, and `maxConcurrentPerCluster`.
 
-use fleetup::sim::{remote::items, workload};
+use fleetup::sim::{kinds, remote::items, workload};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
 use crate::support::{
+    api_proxy::ApiProxy,
     assert_contains_all,
-    member::{Backend, Member},
+    member::{Backend, Member, STATEFUL_SET_PATH},
     test_env::{Daemon, TestEnv, phase_and_reason, rollout},
     wait_until,
 };
@@ -157,6 +158,105 @@ async fn many_targets_soak_with_a_slow_check_and_roll_back_together() {
     daemon.wait_for_run("Completed").await;
     env.run_ok("rollback cart --all-clusters").await;
     wait_for_count(&daemon, "RolledBack", 2 * TARGETS).await;
+}
+
+/// A canary wave of the cluster `large` with twelve targets and `small` with one, and then the cluster `prod`.
+async fn fleet_with_large_canary(soak: &str) -> (TestEnv, [Member; 3], ApiProxy) {
+    let mut large = member_with_databases(Backend::Simulated, "large").await;
+    let proxy = large.start_proxy().await;
+    let [small, prod] = [
+        Member::running(Backend::Simulated, "small", "1.0.0").await,
+        Member::running(Backend::Simulated, "prod", "1.0.0").await,
+    ];
+    for member in [&small, &prod] {
+        member.patch(STATEFUL_SET_PATH, json!({"metadata": {"labels": {"tier": "db"}}})).await;
+    }
+    let waves = json!([{"name": "canary", "selector": "env!=prod", "soak": soak}, {"name": "prod"}]);
+    let extra = json!({
+        "waves": waves, "maxDeferred": 1, "deferAfter": "1s", "maxConcurrent": 13, "maxConcurrentPerCluster": 3,
+    });
+    (TestEnv::new(&[&large, &small, &prod], databases(extra)), [large, small, prod], proxy)
+}
+
+#[tokio::test]
+async fn a_cluster_that_goes_down_in_mid_run_counts_once_against_max_deferred_and_catches_up() {
+    let (env, [large, _small, _prod], proxy) = fleet_with_large_canary("1s").await;
+    large.hang_pods_on("1.1.0");
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_until(async || large.leases().await.len(), |count| *count == 3).await;
+    proxy.set_disconnected(true);
+    daemon.wait_for_upgrade("prod", "Upgraded").await;
+    wait_for_count(&daemon, "Deferred", TARGETS).await;
+
+    large.unhang_pods();
+    proxy.set_disconnected(false);
+    daemon.wait_for_run("Completed").await;
+}
+
+#[tokio::test]
+async fn a_cluster_that_goes_down_in_its_soak_counts_once_and_its_targets_say_why_they_are_left_out() {
+    let (env, _members, proxy) = fleet_with_large_canary("1h").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    proxy.set_disconnected(true);
+    let excused_count =
+        |status: &Value| items(&status["rollouts"][0]["upgrades"]).filter(|upgrade| upgrade["excused"] == true).count();
+    wait_until(async || excused_count(&daemon.status().await), |count| *count == TARGETS).await;
+    env.edit_fleet(|fleet| fleet["rollouts"][0]["waves"][0]["soak"] = json!("1s"));
+    daemon.wait_for_upgrade("prod", "Upgraded").await;
+    let probe_count = async || daemon.metric("api_requests_total", &["unavailable"]).await.unwrap();
+    let before = probe_count().await;
+    wait_until(probe_count, |count| *count > before + 1.0).await;
+    assert_eq!(targets_in(&daemon.status().await, "Upgraded Unreachable").len(), TARGETS);
+}
+
+#[tokio::test]
+async fn each_unhealthy_target_of_a_cluster_counts_against_max_deferred() {
+    let (env, [large, _small, _prod], _proxy) = fleet_with_large_canary("1s").await;
+    large.break_pod("db-00-0").await;
+    large.break_pod("db-01-0").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_for_count(&daemon, "Upgraded", TARGETS - 1).await;
+    wait_for_count(&daemon, "Deferred", 1).await;
+    daemon.kill().await;
+    let status = env.run_once(3).await;
+    assert_eq!(
+        ["Deferred", "Pending Unhealthy", "Pending WaitingForWave"].map(|state| targets_in(&status, state).len()),
+        [1; 3]
+    );
+}
+
+#[tokio::test]
+async fn a_target_that_is_deleted_in_flight_stays_in_the_status_until_it_is_retried() {
+    let member = member_with_databases(Backend::Simulated, "one").await;
+    member.hang_pods_on("1.1.0");
+    let env = TestEnv::new(&[&member], databases(json!({})));
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    let sets = member.remote(&const { kinds::namespaced("apps/v1", "statefulsets", "StatefulSet") });
+    wait_until(async || sets.get("db-00").await.unwrap(), |set| set["metadata"]["generation"] != 1).await;
+    sets.delete("db-00").await.unwrap();
+    member.unhang_pods();
+    daemon.wait_for_run("Halted Halted").await;
+    daemon.kill().await;
+    assert_eq!(targets_in(&env.run_once(1).await, "Failed Invalid"), ["db-00"]);
+
+    env.run_ok("retry cart --cluster one").await;
+    let status = env.run_once(0).await;
+    assert_eq!(targets_in(&status, "Upgraded").len(), TARGETS - 1);
+}
+
+#[tokio::test]
+async fn a_soak_names_the_target_that_is_scaled_to_zero_and_goes_on_after_a_skip() {
+    let (env, [large, _small, _prod], _proxy) = fleet_with_large_canary("1h").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    large.patch("apis/apps/v1/statefulsets/db-03", json!({"spec": {"replicas": 0}})).await;
+    let target = format!("statefulset/{}/db-03", large.namespace);
+    let names_target = |message: &Value| message.to_string().contains(&format!("health unknown: large ({target})"));
+    wait_until(async || daemon.status().await["rollouts"][0]["message"].take(), names_target).await;
+    env.run_ok(&format!("skip cart --cluster large --target {target}")).await;
+    env.edit_fleet(|fleet| fleet["rollouts"][0]["waves"][0]["soak"] = json!("1s"));
+    daemon.wait_for_upgrade("prod", "Upgraded").await;
 }
 
 #[tokio::test]

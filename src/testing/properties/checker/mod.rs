@@ -13,7 +13,7 @@ use jiff::Timestamp;
 
 pub use self::target_history::ProbeOutcome;
 use self::{
-    starts::{check_slots, check_start},
+    starts::{check_slots, check_start, is_within_max_deferred},
     target_history::TargetHistory,
 };
 use super::{FaultCounts, world::World};
@@ -218,7 +218,7 @@ impl InvariantChecker {
             assert!(target.may_be_left_out, "wave {name} has passed with {id:?} short of its soak");
         }
         assert!(
-            not_soaked.len() <= wave.max_deferred.resolve(history.members.len()),
+            is_within_max_deferred(wave, history.members.len(), not_soaked.iter().map(|(id, _)| *id)),
             "more than maxDeferred targets are left out of the soak of wave {name}"
         );
         assert!(not_soaked.len() < self.upgraded(history).count(), "wave {name} has passed with no canary");

@@ -1,5 +1,7 @@
 //! The invariants of a start, written independently of admission's rules.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 
 use crate::{
@@ -10,7 +12,7 @@ use crate::{
             window::{Recurrence, Window},
         },
         spec::rollout::WaveSpec,
-        types::wait::Reason,
+        types::{int_or_percent::IntOrPercent, names::UpgradeId, wait::Reason},
         upgrade::{Phase, Upgrade, attempt::AttemptStage},
     },
     testing::properties::world::{World, covers, start_time},
@@ -50,18 +52,31 @@ pub fn check_start(world: &World, state: &State, upgrade: &Upgrade, now: Timesta
             failures <= wave.max_failures.resolve(members.len()),
             "{id:?} has started while a wave is over its maxFailures"
         );
-        let max_deferred = wave.max_deferred.resolve(members.len());
-        assert!(count_in(&[Phase::Deferred]) <= max_deferred, "wave {} is over its maxDeferred", wave.name);
+        let deferred = members.iter().filter(|member| member.phase() == Phase::Deferred);
+        assert!(
+            is_within_max_deferred(wave, members.len(), deferred.map(|member| &member.id)),
+            "wave {} is over its maxDeferred",
+            wave.name
+        );
         if index < own_wave {
             // Every member of an earlier wave, except the deferred members, must have ended and soaked by now.
-            let done = members.iter().filter(|member| has_ended_and_soaked(member, wave, now)).count();
-            assert!(done + max_deferred >= members.len(), "{id:?} is ahead of its wave");
+            let left_out = members.iter().filter(|member| !has_ended_and_soaked(member, wave, now));
+            let left_out = left_out.map(|member| &member.id);
+            assert!(is_within_max_deferred(wave, members.len(), left_out), "{id:?} is ahead of its wave");
             assert!(members.iter().any(|member| member.is_on_final_version()), "{id:?} had no canary");
         }
     }
     for earlier in spec.after.iter().map(|earlier| &earlier.name) {
         let mut in_same_cluster = state.upgrades_in(earlier, &id.cluster);
         assert!(in_same_cluster.all(|other| other.is_on_final_version()), "{id:?} is ahead of rollout {earlier}");
+    }
+}
+
+/// A count limits the clusters, and a percentage the targets. `size` is the number of the wave's targets.
+pub fn is_within_max_deferred<'a>(wave: &WaveSpec, size: usize, left_out: impl Iterator<Item = &'a UpgradeId>) -> bool {
+    match wave.max_deferred {
+        IntOrPercent::Count(count) => left_out.map(|id| &id.cluster).collect::<BTreeSet<_>>().len() <= count,
+        percentage => left_out.count() <= percentage.resolve(size),
     }
 }
 
