@@ -156,17 +156,21 @@ pub fn decide_with(
     gates: &[Wait],
 ) -> NextAction {
     let preflight = PreflightResult { status: Some(status), ..PreflightResult::default() };
+    decide_after_preflight(upgrade, spec, &preflight, schedule, gates)
+}
+
+/// Like [`decide_with`], for a probe that has found more than the status.
+pub fn decide_after_preflight(
+    upgrade: &mut Upgrade,
+    spec: &RolloutSpec,
+    preflight: &PreflightResult,
+    schedule: &ScheduleStatus,
+    gates: &[Wait],
+) -> NextAction {
     let admission = &GateStatus { gates: gates.into(), ..GateStatus::default() };
     decide(
         upgrade,
-        DecisionContext {
-            rollout: spec,
-            preflight: &preflight,
-            timing: schedule,
-            admission,
-            store: &"ours".into(),
-            now: at(0),
-        },
+        DecisionContext { rollout: spec, preflight, timing: schedule, admission, store: &"ours".into(), now: at(0) },
         || "attempt".into(),
     )
 }

@@ -12,6 +12,8 @@ use crate::domain::{
     },
 };
 
+const ROLLBACK_REASON: &str = "another store began this rollback";
+
 /// The evidence of an attempt that belongs to another store and has not ended.
 pub(super) fn find(status: &TargetStatus, context: DecisionContext<'_>) -> Option<OrphanEvidenceKind> {
     let evidence = context.preflight.orphan_evidence.as_ref().filter(|evidence| evidence.store != *context.store)?;
@@ -36,8 +38,7 @@ pub(super) fn update_state(upgrade: &mut Upgrade, status: &TargetStatus, context
         && failed.version == upgrade.to
         && failed.from == status.set_to
     {
-        let note =
-            Note { by: "fleetup".into(), at: context.now, reason: Some("another store began this rollback".into()) };
+        let note = Note { by: "fleetup".into(), at: context.now, reason: Some(ROLLBACK_REASON.into()) };
         let rollback = RollbackRequest {
             note,
             from: upgrade.to.clone(),
@@ -60,4 +61,16 @@ pub(super) fn update_state(upgrade: &mut Upgrade, status: &TargetStatus, context
     let after = if evidence.is_some() && can_finish { OrphanState::Finishing } else { OrphanState::Found };
     upgrade.orphan = Some(after);
     after != before
+}
+
+/// Whether this rollback was to finish an orphan, whose own store was alive after all and has ended it.
+pub(super) fn has_other_store_ended(
+    rollback: &RollbackRequest,
+    status: &TargetStatus,
+    context: DecisionContext<'_>,
+) -> bool {
+    rollback.note.by == "fleetup"
+        && rollback.note.reason.as_deref() == Some(ROLLBACK_REASON)
+        && context.preflight.orphan_evidence.is_none()
+        && status.set_to == rollback.to
 }

@@ -3,7 +3,10 @@
 use super::*;
 use crate::{
     domain::{
-        reconcile::target_status::{FailureAnnotation, TargetStatus, VersionPosition},
+        reconcile::{
+            preflight_result::PreflightResult,
+            target_status::{FailureAnnotation, TargetStatus, VersionPosition},
+        },
         run::Run,
         schedule::ScheduleStatus,
         spec::rollout::RolloutSpec,
@@ -14,11 +17,12 @@ use crate::{
         upgrade::{
             Phase,
             attempt::{AttemptReport, AttemptStage},
+            orphan::{OrphanEvidence, OrphanEvidenceKind},
         },
     },
     testing::fixtures::{
-        at, decide_with, ended, fault, finished, fleet_spec, new_upgrade, note, rollout_spec, state_of, status_on,
-        upgrade_id, upgrading,
+        at, decide_after_preflight, decide_with, ended, fault, finished, fleet_spec, new_upgrade, note, rollout_spec,
+        state_of, status_on, upgrade_id, upgrading,
     },
 };
 
@@ -85,6 +89,34 @@ fn a_failure_annotation_from_another_store_counts_as_a_failure() {
     assert!(matches!(decide_without_gates(&mut upgrade.clone(), annotated("ours")), NextAction::Start(_)));
     assert_eq!(decide_without_gates(&mut upgrade, annotated("lost")), NextAction::None);
     assert!(upgrade.counts_as_failure());
+}
+
+#[test]
+fn a_rollback_that_its_own_store_has_ended_is_not_repeated() {
+    let annotation = FailureAnnotation {
+        version: "1.1".into(),
+        from: "1.0".into(),
+        store: "other".into(),
+        rollout: "shop".into(),
+        run: RunNumber(1),
+    };
+    let annotated = TargetStatus { failure_annotation: Some(annotation), ..status_on("1.0") };
+    let evidence =
+        OrphanEvidence { store: "other".into(), kind: OrphanEvidenceKind::RollbackAnnotation, is_leased: true };
+    let preflight =
+        PreflightResult { status: Some(annotated.clone()), orphan_evidence: Some(evidence), ..Default::default() };
+    let mut waiting = new_upgrade("a");
+    decide_after_preflight(&mut waiting, &rollout_spec("1.1"), &preflight, &ScheduleStatus::default(), &[]);
+    assert_eq!(waiting.phase(), Phase::RollingBack);
+
+    for (unhealthy, expected) in [(None, Phase::RolledBack), (unready(), Phase::Failed)] {
+        let mut upgrade = waiting.clone();
+        let status = TargetStatus { position: VersionPosition::OnVersion, unhealthy, ..annotated.clone() };
+        for _ in 0..2 {
+            assert_eq!(decide_without_gates(&mut upgrade, status.clone()), NextAction::None);
+        }
+        assert_eq!((upgrade.phase(), upgrade.counts_as_failure()), (expected, true));
+    }
 }
 
 #[test]

@@ -109,9 +109,9 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
             InFlight(_) | OnVersion(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::FoundFailedBefore(cause) => match state {
-            Waiting(_) => enter::failed(FailureKind::Failed, cause),
+            Waiting(_) | RollbackWaiting { .. } => enter::failed(FailureKind::Failed, cause),
             Omitted { reason, .. } if reason.is_out_of_scope() => enter::failed(FailureKind::Failed, cause),
-            InFlight(_) | OnVersion(_) | RollbackWaiting { .. } | Failed(_) | Omitted { .. } => state,
+            InFlight(_) | OnVersion(_) | Failed(_) | Omitted { .. } => state,
         },
         UpgradeEvent::Omitted(reason, waits) => match state {
             Waiting(_) | OnVersion(_) | RollbackWaiting { .. } | Omitted { .. } => Omitted { reason, waits },

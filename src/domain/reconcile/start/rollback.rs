@@ -4,7 +4,7 @@ use super::{hook_backoff, hooks_for, is_paused, keep_waiting, new_attempt, start
 use crate::domain::{
     health::InstanceState,
     hooks::HookOccasion,
-    reconcile::{DecisionContext, NextAction, target_status::TargetStatus},
+    reconcile::{DecisionContext, NextAction, orphan, target_status::TargetStatus},
     types::{
         names::AttemptId,
         wait::{Reason, Wait},
@@ -30,6 +30,15 @@ pub(super) fn decide_rollback(
     let is_finishing = upgrade.orphan == Some(OrphanState::Finishing);
     if status.is_on_version() && status.unhealthy.is_none() && status.held.is_none() && !is_finishing {
         upgrade.transition(UpgradeEvent::FoundOnVersion, now);
+        return NextAction::None;
+    }
+    // A second attempt would count the other store's rollback again.
+    if orphan::has_other_store_ended(&rollback, status, context) {
+        let message = format!(
+            "{} has failed on {}, and another store has set it back to {}, but it is not healthy now",
+            rollback.from, upgrade.id.target, rollback.to
+        );
+        upgrade.transition(UpgradeEvent::FoundFailedBefore(Wait::new(Reason::FailedBefore, message)), now);
         return NextAction::None;
     }
     if !rollback.ignores_schedule && is_failing(status, context) {
