@@ -64,12 +64,12 @@ impl AttemptTask<'_> {
             None => None,
         };
         context.review = review.as_ref().map(|gates| &gates.status);
+        let (action, progress) = observation.next(&context);
         if (review.is_none() || !self.is_in_review())
-            && let Some(flow) = Box::pin(self.run_before_hooks(observation, session)).await?
+            && let Some(flow) = Box::pin(self.run_before_hooks(observation, &action, session)).await?
         {
             return Ok(flow);
         }
-        let (action, progress) = observation.next(&context);
         self.reporter.report_later(AttemptReport::Progressed(progress));
         self.track_progress(observation, &context);
         if attempt.stage == AttemptStage::Overdue {

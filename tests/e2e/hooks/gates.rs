@@ -192,3 +192,22 @@ async fn a_freeze_between_the_before_hooks_and_the_drivers_program_withdraws_the
     env.run_once(0).await;
     assert_eq!(calls(&env), ["backup", "backup"]);
 }
+
+#[tokio::test]
+async fn a_pause_does_not_withdraw_an_attempt_whose_start_write_has_landed_unseen() {
+    let mut member = Member::running(Backend::Simulated, "one", "1.0.0").await;
+    let proxy = member.start_proxy().await;
+    let env = env_with_hooks(&member, json!({}));
+    let intercepted = proxy.intercept(("PATCH", "/statefulsets/cart"), Intercept::DropResponse);
+    let daemon = env.start_daemon(&[]).await;
+    intercepted.await;
+    daemon.kill().await;
+    env.run_ok("pause --all").await;
+
+    let daemon = env.start_daemon(&[]).await;
+    daemon.wait_for_upgrade("one", "Upgrading Paused").await;
+    env.run_ok("resume --all").await;
+    daemon.wait_for_run("Completed").await;
+    assert_eq!(env.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+    assert_eq!(env.read("calls"), "ticket\nsmoke\nclose|ticket-out|succeeded\n");
+}

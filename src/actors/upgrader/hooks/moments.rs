@@ -16,7 +16,7 @@ use crate::{
         hooks::{Hook, HookMoment, HookState, withdrawal},
         types::wait::Wait,
         upgrade::{
-            attempt::{AttemptEnd, AttemptOutcome, AttemptReport, AttemptStage},
+            attempt::{AttemptEnd, AttemptOutcome, AttemptReport, AttemptStage, StartWrite},
             progress::TargetState,
         },
     },
@@ -28,6 +28,7 @@ impl AttemptTask<'_> {
     pub async fn run_before_hooks(
         &mut self,
         observation: &dyn Observation,
+        action: &Action,
         session: &WatchSession,
     ) -> Result<Option<Flow>, Interruption> {
         let attempt = self.reporter.attempt.clone();
@@ -36,8 +37,13 @@ impl AttemptTask<'_> {
         }
         let has_begun = attempt.hooks.has_begun(HookMoment::Before);
         let Some(hook) = attempt.hooks.next(HookMoment::Before) else {
+            // A start write may have landed although its response was lost. No gate can withdraw the attempt then.
+            let has_landed = attempt.start_write == StartWrite::Sent && action.implies_started();
+            if !has_begun || !attempt.is_starting() || has_landed {
+                return Ok(None);
+            }
             // The gates come first, so that a pause is noticed while the attempt waits for the target to recover.
-            return if has_begun && attempt.is_starting() { self.gate(Activity::Write).await } else { Ok(None) };
+            return self.gate(Activity::Write).await;
         };
         // Between two hooks the target is not judged, because the first may have changed it on purpose.
         if !has_begun
