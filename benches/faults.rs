@@ -76,7 +76,11 @@ fn fortnights(seeds: Range<u64>) {
 }
 
 pub async fn campaign(runs: usize, seed: u64, concurrency: usize) {
-    let report = run_campaign(Backend::Simulated, (seed..).take(runs).map(Scenario::new), concurrency).await;
+    // Beside dozens of daemons, the real API server and controllers that Helm needs would get almost no CPU time.
+    let (with_helm, others): (Vec<_>, Vec<_>) =
+        (seed..).take(runs).map(Scenario::new).partition(|scenario| scenario.driver.is_helm());
+    let report = run_campaign(Backend::Simulated, others, concurrency).await;
+    let report = report.merge(run_campaign(Backend::Simulated, with_helm, concurrency.div_ceil(4)).await);
     print_report(&report);
     goal(runs < 100 || report.unfired_faults().is_empty(), "every kind of fault fired");
 }
