@@ -13,16 +13,16 @@ macro_rules! conformance {
     ($name:ident, $fixture:ty, $usual:ident, $stallable:ident) => {
         mod $name {
             conformance!(@on real, $fixture, $usual, $stallable, needs_only_the_permissions_that_rbac_prints);
-            conformance!(@on simulated, $fixture, Simulated, Simulated);
+            conformance!(@on simulated, $fixture, Simulated, Simulated, a_retry_on_the_version_only_verifies);
         }
     };
-    (@on $name:ident, $fixture:ty, $usual:ident, $stallable:ident $(, $extra:ident)?) => {
+    (@on $name:ident, $fixture:ty, $usual:ident, $stallable:ident $(, $extra:ident)*) => {
         mod $name {
             conformance!(@each $fixture, $stallable, stale_status_is_neither_success_nor_failure);
             conformance!(@each $fixture, $usual,
                 upgrades_once_and_then_writes_nothing, plan_writes_nothing, writes_nothing_to_an_up_to_date_target, fails_on_a_faulty_version_and_does_not_retry, fails_at_the_deadline,
                 resumes_after_a_kill_before_the_write, resumes_after_a_kill_after_the_write,
-                an_outage_does_not_count_against_the_deadline, rolls_back_or_rejects_the_rollback_setting $(, $extra)?);
+                an_outage_does_not_count_against_the_deadline, rolls_back_or_rejects_the_rollback_setting $(, $extra)*);
         }
     };
     (@each $fixture:ty, $backend:ident, $($scenario:ident),*) => {
@@ -53,16 +53,16 @@ conformance!(driver_cluster_api_topology, crate::support::targets::cluster::Clus
 // Helm needs a real API server.
 mod driver_helm {
     conformance!(@on helm_3, crate::support::targets::helm::Release<3>, RealB, StandIn, needs_only_the_permissions_that_rbac_prints);
-    conformance!(@on helm_4, crate::support::targets::helm::Release<4>, RealA, StandIn, needs_only_the_permissions_that_rbac_prints);
+    conformance!(@on helm_4, crate::support::targets::helm::Release<4>, RealA, StandIn, needs_only_the_permissions_that_rbac_prints, a_retry_on_the_version_only_verifies);
 }
 // The permissions of the driver `command` are tested in `drivers::cluster::control_planes`, where the version really
 // changes.
 mod driver_command {
     conformance!(@on real, crate::support::targets::cluster::CommandFixture, Dedicated, Dedicated);
-    conformance!(@on simulated, crate::support::targets::cluster::CommandFixture, Simulated, Simulated);
+    conformance!(@on simulated, crate::support::targets::cluster::CommandFixture, Simulated, Simulated, a_retry_on_the_version_only_verifies);
 }
 // The permissions with `running` are tested in `drivers::cluster::running`, whose programs need none of their own.
 mod driver_command_running {
     conformance!(@on real, crate::support::targets::cluster::RunningFixture, Dedicated, Dedicated);
-    conformance!(@on simulated, crate::support::targets::cluster::RunningFixture, Simulated, Simulated);
+    conformance!(@on simulated, crate::support::targets::cluster::RunningFixture, Simulated, Simulated, a_retry_on_the_version_only_verifies);
 }

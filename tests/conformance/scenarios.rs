@@ -111,6 +111,18 @@ pub async fn fails_on_a_faulty_version_and_does_not_retry<F: Fixture>(backend: B
     assert_one_attempt::<F>(&env, "failed").await;
 }
 
+pub async fn a_retry_on_the_version_only_verifies<F: Fixture>(backend: Backend) {
+    let hooks = json!({"after": [{"name": "smoke", "run": ["test", "-e", "mended"]}]});
+    let (member, _proxy, env) = prepare::<F>(backend, F::FROM, json!({"hooks": hooks})).await;
+    assert_eq!(phase_and_reason(&upgrade(&env.run_once(1).await, "one")), "Failed HookFailed");
+
+    env.write("mended", "");
+    env.run_ok("retry cart --cluster one").await;
+    assert_eq!(phase_and_reason(&upgrade(&env.run_once(0).await, "one")), "Upgraded");
+    F::assert_requested_once(&member).await;
+    assert_eq!(F::running(&member).await.as_deref(), Some(F::TO));
+}
+
 pub async fn fails_at_the_deadline<F: Fixture>(backend: Backend) {
     let (member, _proxy, env) = prepare::<F>(backend, F::FROM, json!({"progressDeadline": "1s"})).await;
     member.hang_pods_on(F::TO);

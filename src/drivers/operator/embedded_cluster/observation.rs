@@ -61,7 +61,11 @@ impl EmbeddedClusterObservation {
 
     /// The attempt's Installation. It is found by name, because someone else may have created a newer Installation.
     pub fn installation_of(&self, context: &AttemptContext<'_>) -> Option<&Installation> {
-        let name = planned_name(context)?;
+        let name = match InstallationPlan::deserialize(context.saved_plan).ok()? {
+            // A retry that only verifies has the plan of the earlier attempt, but not the start time that gave the name.
+            InstallationPlan::CreateAfter(_) if context.is_adopted => self.current()?.name_any(),
+            _ => planned_name(context)?,
+        };
         self.installations
             .iter()
             .map(Arc::as_ref)
