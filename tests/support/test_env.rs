@@ -363,6 +363,11 @@ impl Daemon<'_> {
 
 impl Drop for Daemon<'_> {
     fn drop(&mut self) {
+        // A command that follows must not find the daemon while it is dying.
+        self.child.start_kill().ok();
+        while let Ok(None) = self.child.try_wait() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
         if std::thread::panicking() {
             eprintln!("The daemon's log:\n{}", self.env.read("daemon.log"));
         }
