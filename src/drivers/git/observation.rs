@@ -202,6 +202,10 @@ impl GitObservation {
         let format = ValueFormat::new(settings.value.as_deref(), context.to);
         let repository = GitRepository::shared(settings.remote());
         let max_age = match context.attempt {
+            // A push that got no answer in time may still be running, and a new fetch waits for it.
+            Some(attempt) if attempt.start_write == StartWrite::Sent && settings.pull_request.is_none() => {
+                Duration::ZERO
+            }
             Some(_) => ATTEMPT_FETCH_AGE.min(context.clients.kubernetes.created_at().elapsed() + FRESH_FETCH_AGE),
             None if context.is_waiting => PREFLIGHT_FETCH_AGE,
             None => ROUTINE_FETCH_AGE,
