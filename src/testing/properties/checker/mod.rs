@@ -203,7 +203,7 @@ impl InvariantChecker {
                 history.has_begun_soak |= is_soaking;
                 history.soaking_since = (is_soaking && !is_halted).then(|| history.soaking_since.unwrap_or(now));
                 if stored.passed && !history.has_passed {
-                    self.check_passed_wave(wave, &self.waves[name][index]);
+                    self.check_passed_wave(world, wave, &self.waves[name][index], now);
                     self.waves.get_mut(name).unwrap()[index].has_passed = true;
                 }
                 self.check_stall(world, wave, &self.waves[name][index], now);
@@ -211,14 +211,15 @@ impl InvariantChecker {
         }
     }
 
-    fn check_passed_wave(&self, wave: &WaveSpec, history: &WaveHistory) {
+    fn check_passed_wave(&self, world: &World, wave: &WaveSpec, history: &WaveHistory, now: Timestamp) {
         let name = &wave.name;
         let not_soaked: Vec<_> = self.upgraded(history).filter(|(_, target)| target.max_soaked < wave.soak).collect();
         for (id, target) in &not_soaked {
             assert!(target.may_be_left_out, "wave {name} has passed with {id:?} short of its soak");
         }
+        let left_out: Vec<_> = not_soaked.iter().map(|(id, _)| *id).collect();
         assert!(
-            is_within_max_deferred(wave, history.members.len(), not_soaked.iter().map(|(id, _)| *id)),
+            is_within_max_deferred(world, wave, history.members.len(), &left_out, now),
             "more than maxDeferred targets are left out of the soak of wave {name}"
         );
         assert!(not_soaked.len() < self.upgraded(history).count(), "wave {name} has passed with no canary");

@@ -53,16 +53,17 @@ pub fn check_start(world: &World, state: &State, upgrade: &Upgrade, now: Timesta
             "{id:?} has started while a wave is over its maxFailures"
         );
         let deferred = members.iter().filter(|member| member.phase() == Phase::Deferred);
+        let deferred: Vec<_> = deferred.map(|member| &member.id).collect();
         assert!(
-            is_within_max_deferred(wave, members.len(), deferred.map(|member| &member.id)),
+            is_within_max_deferred(world, wave, members.len(), &deferred, now),
             "wave {} is over its maxDeferred",
             wave.name
         );
         if index < own_wave {
             // Every member of an earlier wave, except the deferred members, must have ended and soaked by now.
             let left_out = members.iter().filter(|member| !has_ended_and_soaked(member, wave, now));
-            let left_out = left_out.map(|member| &member.id);
-            assert!(is_within_max_deferred(wave, members.len(), left_out), "{id:?} is ahead of its wave");
+            let left_out: Vec<_> = left_out.map(|member| &member.id).collect();
+            assert!(is_within_max_deferred(world, wave, members.len(), &left_out, now), "{id:?} is ahead of its wave");
             assert!(members.iter().any(|member| member.is_on_final_version()), "{id:?} had no canary");
         }
     }
@@ -72,12 +73,22 @@ pub fn check_start(world: &World, state: &State, upgrade: &Upgrade, now: Timesta
     }
 }
 
-/// A count limits the clusters, and a percentage the targets. `size` is the number of the wave's targets.
-pub fn is_within_max_deferred<'a>(wave: &WaveSpec, size: usize, left_out: impl Iterator<Item = &'a UpgradeId>) -> bool {
-    match wave.max_deferred {
-        IntOrPercent::Count(count) => left_out.map(|id| &id.cluster).collect::<BTreeSet<_>>().len() <= count,
-        percentage => left_out.count() <= percentage.resolve(size),
-    }
+/// A percentage limits the targets, of which the wave has `size`. So does a count, except that a cluster which has
+/// been unreachable counts once for all its targets.
+pub fn is_within_max_deferred(
+    world: &World,
+    wave: &WaveSpec,
+    size: usize,
+    left_out: &[&UpgradeId],
+    now: Timestamp,
+) -> bool {
+    let IntOrPercent::Count(count) = wave.max_deferred else {
+        return left_out.len() <= wave.max_deferred.resolve(size);
+    };
+    let has_had_outage = |id: &&UpgradeId| world.clusters[&id.cluster].outages.iter().any(|outage| outage.start <= now);
+    let (unreachable, others): (Vec<_>, Vec<_>) = left_out.iter().copied().partition(has_had_outage);
+    let unreachable_clusters: BTreeSet<_> = unreachable.iter().map(|id| &id.cluster).collect();
+    unreachable_clusters.len() + others.len() <= count
 }
 
 /// The upgrades in one wave of the rollout that `upgrade` belongs to.
