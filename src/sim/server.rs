@@ -7,11 +7,18 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::StreamExt;
 use http::{Method, Request, StatusCode, header::AUTHORIZATION};
 use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
@@ -22,6 +29,8 @@ use super::{
 
 /// The largest request body that a real API server accepts.
 const MAX_BODY_BYTES: usize = 3 << 20;
+const ALPN_HTTP2: &[u8] = b"h2";
+const ALPN_HTTP1: &[u8] = b"http/1.1";
 
 /// The HTTPS listeners of a set of simulated clusters.
 pub struct Server {
@@ -61,7 +70,8 @@ impl Server {
             let certificate = rcgen::CertificateParams::new([address.to_string()])?.self_signed(&key)?;
             let key = PrivatePkcs8KeyDer::from(key.serialize_der());
             let tls = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-            let tls = tls.with_no_client_auth().with_single_cert(vec![certificate.der().clone()], key.into())?;
+            let mut tls = tls.with_no_client_auth().with_single_cert(vec![certificate.der().clone()], key.into())?;
+            tls.alpn_protocols = vec![ALPN_HTTP2.into(), ALPN_HTTP1.into()];
             let token = uuid::Uuid::new_v4().simple().to_string();
             let ca = STANDARD.encode(certificate.pem());
             let server = json!({"server": format!("https://{address}:{port}"), "certificate-authority-data": ca});
@@ -106,20 +116,25 @@ async fn accept(listener: TcpListener, endpoint: Arc<ClusterEndpoint>) {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let endpoint = endpoint.clone();
-        connections.spawn(async move {
-            socket.set_nodelay(true).ok()?;
-            let socket = TokioIo::new(endpoint.tls.accept(socket).await.ok()?);
-            http1::Builder::new().serve_connection(socket, service_fn(|request| serve(&endpoint, request))).await.ok()
-        });
+        connections.spawn(serve_connection(socket, endpoint.clone()));
     }
 }
 
-/// Handles one request, with the cluster's network faults. An error closes the connection without a response.
-async fn serve(
-    ClusterEndpoint { authorization, cluster, .. }: &ClusterEndpoint,
-    request: Request<Incoming>,
-) -> io::Result<SimResponse> {
+/// Like a real API server, the simulator prefers HTTP/2 and also speaks HTTP/1.1.
+async fn serve_connection(socket: TcpStream, endpoint: Arc<ClusterEndpoint>) -> Option<()> {
+    socket.set_nodelay(true).ok()?;
+    let socket = endpoint.tls.accept(socket).await.ok()?;
+    let service = service_fn(|request| serve(endpoint.clone(), request));
+    if socket.get_ref().1.alpn_protocol() == Some(ALPN_HTTP2) {
+        http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(socket), service).await.ok()
+    } else {
+        http1::Builder::new().serve_connection(TokioIo::new(socket), service).await.ok()
+    }
+}
+
+/// Handles one request, with the cluster's network faults. An error ends the request without a response.
+async fn serve(endpoint: Arc<ClusterEndpoint>, request: Request<Incoming>) -> io::Result<SimResponse> {
+    let ClusterEndpoint { authorization, cluster, .. } = &*endpoint;
     let (head, body) = request.into_parts();
     if head.headers.get(AUTHORIZATION).is_none_or(|offered| offered != authorization) {
         return Ok(reply(Err(StatusError { code: 401, reason: "Unauthorized", message: "Unauthorized".into() })));
