@@ -17,6 +17,7 @@ use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use serde_json::{Value, json};
 use tokio::{
     net::{TcpListener, TcpStream},
+    sync::Notify,
     task::JoinSet,
 };
 use tokio_rustls::TlsAcceptor;
@@ -124,16 +125,25 @@ async fn accept(listener: TcpListener, endpoint: Arc<ClusterEndpoint>) {
 async fn serve_connection(socket: TcpStream, endpoint: Arc<ClusterEndpoint>) -> Option<()> {
     socket.set_nodelay(true).ok()?;
     let socket = endpoint.tls.accept(socket).await.ok()?;
-    let service = service_fn(|request| serve(endpoint.clone(), request));
-    if socket.get_ref().1.alpn_protocol() == Some(ALPN_HTTP2) {
-        http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(socket), service).await.ok()
-    } else {
-        http1::Builder::new().serve_connection(TokioIo::new(socket), service).await.ok()
+    let disconnect = Arc::new(Notify::new());
+    let service = service_fn(|request| serve(endpoint.clone(), disconnect.clone(), request));
+    if socket.get_ref().1.alpn_protocol() != Some(ALPN_HTTP2) {
+        return http1::Builder::new().serve_connection(TokioIo::new(socket), service).await.ok();
+    }
+    tokio::select! {
+        biased;
+        () = disconnect.notified() => None,
+        served = http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(socket), service) => served.ok(),
     }
 }
 
-/// Handles one request, with the cluster's network faults. An error ends the request without a response.
-async fn serve(endpoint: Arc<ClusterEndpoint>, request: Request<Incoming>) -> io::Result<SimResponse> {
+/// Handles one request, with the cluster's network faults. An error ends the request without a response, which
+/// in HTTP/2 resets only its stream. `disconnect` closes the whole connection.
+async fn serve(
+    endpoint: Arc<ClusterEndpoint>,
+    disconnect: Arc<Notify>,
+    request: Request<Incoming>,
+) -> io::Result<SimResponse> {
     let ClusterEndpoint { authorization, cluster, .. } = &*endpoint;
     let (head, body) = request.into_parts();
     if head.headers.get(AUTHORIZATION).is_none_or(|offered| offered != authorization) {
@@ -146,10 +156,11 @@ async fn serve(endpoint: Arc<ClusterEndpoint>, request: Request<Incoming>) -> io
 
     let mut faults = cluster.faults.subscribe();
     let Faults { down, hung, proxy_not_found, latency_ms, error_rate, lost_reply_rate, .. } = *faults.borrow();
-    let disconnect = || io::Error::from(io::ErrorKind::ConnectionAborted);
+    let no_response = || io::Error::from(io::ErrorKind::ConnectionAborted);
     if down || hung {
         faults.wait_for(|faults| !faults.hung).await.ok();
-        return Err(disconnect());
+        disconnect.notify_one();
+        return Err(no_response());
     }
     if proxy_not_found {
         let mut response = SimResponse::new(Full::from("404 page not found\n").boxed_unsync());
@@ -168,7 +179,7 @@ async fn serve(endpoint: Arc<ClusterEndpoint>, request: Request<Incoming>) -> io
     }
     let response = api::handle_request(cluster, &head, &body);
     if fastrand::f64() < lost_reply_rate {
-        return Err(disconnect());
+        return Err(no_response());
     }
     let goes_down = async move { drop(faults.wait_for(|faults| faults.down || faults.proxy_not_found).await) };
     Ok(response.map(|body| StreamBody::new(BodyStream::new(body).take_until(goes_down)).boxed_unsync()))
