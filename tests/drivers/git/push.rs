@@ -174,6 +174,23 @@ async fn a_gate_that_closes_while_a_push_loses_to_a_rival_holds_the_next_push() 
 }
 
 #[tokio::test]
+async fn a_push_that_lands_after_its_deadline_is_not_withdrawn_by_a_pause() {
+    let fleet = GitFleet::simulated(json!({}), json!({})).await;
+    let path = &fleet.repository.path;
+    let hook = path.join("hooks/pre-receive");
+    write_script(&hook, "rm hooks/pre-receive; until [ -e accepted ]; do sleep 0.1; done");
+    let daemon = fleet.env.start_daemon(&[]).await;
+    wait_until(async || hook.exists(), |exists| !exists).await;
+    fleet.env.run_ok("pause --all").await;
+    wait_for_message(&daemon, "one", "no answer within").await;
+    fs::write(path.join("accepted"), "").unwrap();
+
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(fleet.env.attempts().await, ["1.0.0 1.1.0 succeeded"]);
+    assert_eq!(fleet.repository.own_commits().len(), 1);
+}
+
+#[tokio::test]
 async fn a_shared_value_is_known_under_any_spelling_and_a_skip_holds_all_its_clusters() {
     let clusters = ["one", "two"].map(|name| (name, Backend::Simulated));
     let extra = json!({"maxConcurrent": 2, "paused": true});
