@@ -94,15 +94,21 @@ impl AttemptTask<'_> {
     /// Stores the clocks if a checkpoint is due and they have changed. Returns the time until the next checkpoint.
     pub fn checkpoint_if_due(&mut self) -> Duration {
         let continuity = &mut self.continuity;
-        let attempt = &self.reporter.attempt;
         let now = Instant::now();
         if now < continuity.checkpoint_due {
             return continuity.checkpoint_due - now;
         }
         continuity.checkpoint_interval = (continuity.checkpoint_interval * 2).min(CHECKPOINT_INTERVAL);
         continuity.checkpoint_due = now + continuity.checkpoint_interval;
+        self.checkpoint();
+        self.continuity.checkpoint_interval
+    }
+
+    /// Stores the clocks if they have changed.
+    pub fn checkpoint(&mut self) {
+        let attempt = &self.reporter.attempt;
         let checkpoint = Checkpoint {
-            at: continuity.seen_at(attempt),
+            at: self.continuity.seen_at(attempt),
             clocks: self.tracker.clocks(),
             timed: self.timers.durations().clone(),
         };
@@ -110,6 +116,5 @@ impl AttemptTask<'_> {
         if stored.is_none_or(|stored| stored.clocks != checkpoint.clocks || stored.timed != checkpoint.timed) {
             self.reporter.report_later(AttemptReport::Checkpointed(Arc::new(checkpoint)));
         }
-        self.continuity.checkpoint_interval
     }
 }

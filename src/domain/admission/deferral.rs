@@ -43,7 +43,7 @@ impl DeferralBudget {
 }
 
 impl WaveIndex {
-    /// An upgraded member is deferred only if the wave waits for its health, and another upgraded member remains.
+    /// An upgraded member is deferred only during the soak, and only if another upgraded member remains.
     fn may_defer(&self, position: usize) -> bool {
         if self.deferred.contains(&position) {
             return false;
@@ -52,8 +52,7 @@ impl WaveIndex {
         if !watched.contains(&position) {
             return true;
         }
-        let is_health_awaited = self.is_soaking || self.incidents.open.contains(&position);
-        is_health_awaited && watched.iter().any(|other| *other != position && !self.deferred.contains(other))
+        self.is_soaking && watched.iter().any(|other| *other != position && !self.deferred.contains(other))
     }
 
     /// Whether admission has deferred a member whose cluster has not stored the deferral yet.
@@ -71,7 +70,10 @@ impl RunIndex {
     }
 
     fn deferral_budget(&self, wave: usize) -> DeferralBudget {
-        let remaining = self.spec.waves[wave].max_deferred.resolve(self.waves[wave].size);
+        let WaveIndex { size, unreachable, .. } = &self.waves[wave];
+        // A cluster whose selector could never be read counts as one target.
+        let is_unread = |position: &&usize| self.members[**position].id.target.is_selector_placeholder();
+        let remaining = self.spec.waves[wave].max_deferred.resolve(size + unreachable.iter().filter(is_unread).count());
         let mut budget = DeferralBudget { remaining, counted_clusters: BTreeSet::new() };
         for position in &self.waves[wave].deferred {
             budget.count(self.cluster_counted_for(wave, *position));

@@ -64,7 +64,10 @@ pub struct RunIndex {
 /// The members of one wave by their state, and the wave's gates as of the last review.
 #[derive(Debug, Default)]
 pub struct WaveIndex {
+    /// The number of targets. A selector's placeholder is no target, because its cluster may have no match.
     pub size: usize,
+    /// See [`crate::domain::run::WaveState::size_at_halt`].
+    pub size_at_halt: Option<usize>,
     /// The members whose upgrade has not ended and is not deferred.
     pub unfinished: MemberSet,
     /// The members of `unfinished` that wait for an earlier rollout in their own cluster.
@@ -75,8 +78,8 @@ pub struct WaveIndex {
     pub missed: MemberSet,
     /// The upgrades that count against `maxFailures`, including those that the fleet file no longer lists.
     pub failed: BTreeSet<UpgradeId>,
-    /// The members with a problem that may yet clear: the cluster reports a failure during the attempt, or the target
-    /// waits for another attempt and is unhealthy on the version.
+    /// The members with a problem that may yet clear: the cluster reports a failure during the attempt, has stopped
+    /// answering while the target was unhealthy, or the target waits for another attempt and is unhealthy on the version.
     pub failing_or_unhealthy: MemberSet,
     pub incidents: WaveIncidents,
     /// The members that a person has retried, and that have not been read since. No other member overtakes them.
@@ -166,8 +169,9 @@ impl RunIndex {
         }
         for position in 0..index.members.len() {
             let wave = index.wave_of(position);
+            let is_target = !index.members[position].id.target.is_selector_placeholder();
             let wave = &mut index.waves[wave];
-            wave.size += 1;
+            wave.size += usize::from(is_target);
             wave.unfinished.insert(position);
             if let Some(first_hop) = wave.hops.first_mut() {
                 first_hop.approaching.insert(position);
@@ -186,7 +190,8 @@ impl RunIndex {
     }
 
     pub fn max_failures(&self, wave: usize) -> usize {
-        self.spec.waves[wave].max_failures.resolve(self.waves[wave].size)
+        let WaveIndex { size, size_at_halt, .. } = self.waves[wave];
+        self.spec.waves[wave].max_failures.resolve(size_at_halt.unwrap_or(size))
     }
 
     pub fn cluster_names<'a>(
@@ -315,14 +320,14 @@ impl WaveIndex {
 
     fn record_health(&mut self, update: &MemberUpdate<'_>) {
         let &MemberUpdate { upgrade, position, is_record_current, soak_role, .. } = update;
-        let is_failing =
-            upgrade.in_flight().is_some() && !upgrade.has_failure() && upgrade.waits_for(Reason::ClusterFailing);
+        let has_problem = upgrade.waits_for(Reason::ClusterFailing) || upgrade.is_unreachable_after_problem();
+        let is_failing = upgrade.in_flight().is_some() && !upgrade.has_failure() && has_problem;
         let is_unhealthy = is_record_current && upgrade.is_unhealthy_on_version();
         set_membership(&mut self.failing_or_unhealthy, &position, is_failing || is_unhealthy);
 
         let is_watched = match soak_role {
             Some(SoakRole::Counted) => true,
-            Some(SoakRole::Deferred) => !upgrade.is_upgraded_and_unreachable(),
+            Some(SoakRole::Deferred) => upgrade.incident().is_some() || !upgrade.is_upgraded_and_unreachable(),
             Some(SoakRole::Excused) | None => false,
         };
         let is_recent = upgrade.on_version().is_some_and(|on_version| !on_version.health.has_passed_probation());
@@ -367,7 +372,8 @@ impl WaveIndex {
 
         let is_stuck = is_record_current && upgrade.is_stuck() && !must_catch_up && !upgrade.is_unhealthy_on_version();
         let is_unreachable_in_soak = soak_role == Some(SoakRole::Counted) && upgrade.is_upgraded_and_unreachable();
-        if is_stuck || is_unreachable_in_soak {
+        // The version itself may have taken the cluster down, so deferral must not hide a problem that was seen.
+        if (is_stuck || is_unreachable_in_soak) && !upgrade.is_unreachable_after_problem() {
             self.stuck_since.entry(position).or_insert(now.checked_sub(upgrade.stuck_for).unwrap_or(now));
         } else {
             self.stuck_since.remove(&position);

@@ -18,6 +18,20 @@ impl RunIndex {
         (0..run.waves.len()).find_map(|wave| self.max_failures_halt(wave))
     }
 
+    /// Updates [`crate::domain::run::WaveState::size_at_halt`]. A wave that may lack members seems smaller than it is,
+    /// so its size is not recorded yet.
+    pub(super) fn record_sizes_at_halt(&mut self, run: &mut Run, may_lack_members: bool) {
+        for (wave, state) in run.waves.iter_mut().enumerate() {
+            self.waves[wave].size_at_halt = state.size_at_halt;
+            if self.waves[wave].failed.len() <= self.max_failures(wave) {
+                state.size_at_halt = None;
+            } else if !may_lack_members && self.unprobed.is_empty() {
+                state.size_at_halt.get_or_insert(self.waves[wave].size);
+            }
+            self.waves[wave].size_at_halt = state.size_at_halt;
+        }
+    }
+
     /// The member's cluster, with its target if the cluster may have several.
     pub(super) fn display_name(&self, id: &UpgradeId) -> String {
         if self.spec.has_target_selector { format!("{} ({})", id.cluster, id.target) } else { id.cluster.to_string() }

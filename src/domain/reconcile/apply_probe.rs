@@ -150,7 +150,7 @@ impl ClusterReconciler {
             let mut action = NextAction::None;
             let mut next_probe = ProbeTiming::default();
             if upgrade.in_flight().is_some() {
-                if admission.defer && upgrade.is_stuck() {
+                if admission.defer && upgrade.is_stuck() && !upgrade.is_unreachable_after_problem() {
                     upgrade.transition(UpgradeEvent::SlotChanged(SlotState::Deferred), now);
                 }
             } else if let Some(preflight) = preflight {

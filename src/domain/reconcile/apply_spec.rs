@@ -22,7 +22,7 @@ impl ClusterReconciler {
     /// Records the targets that selectors have found. A selector that could not be read keeps its last matches. A run
     /// keeps the targets that it has touched for as long as they exist, because an upgrade may change the very label
     /// that matched. A failed target stays even if it is gone, because its failure counts until a person has dealt with
-    /// it.
+    /// it. So does a target in an incident, until its probe has decided whether it has failed.
     pub fn apply_selector_matches(
         &mut self,
         mut found: MatchesByRollout,
@@ -39,7 +39,8 @@ impl ClusterReconciler {
             let is_kept = self.get(&spec.id).is_some_and(|upgrade| {
                 let is_in_run = upgrade.run == spec.run;
                 let is_touched = upgrade.in_flight().is_some() || (is_in_run && upgrade.has_changed_version());
-                (is_touched && !is_gone(&spec.id)) || (is_in_run && upgrade.has_failure())
+                let has_problem = upgrade.has_failure() || upgrade.has_counted_incident();
+                (is_touched && !is_gone(&spec.id)) || (is_in_run && has_problem)
             });
             if let Some(matches) = found.get_mut(&spec.id.rollout)
                 && is_kept

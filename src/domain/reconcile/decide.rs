@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{orphan, start::decide_start};
+use super::{orphan, start::decide_start, upgraded_health::is_on_probation};
 use crate::domain::{
     admission::GateStatus,
     hooks::HookMoment,
@@ -180,7 +180,7 @@ fn decide_on_version(upgrade: &mut Upgrade, has_same_settings: bool, context: De
     let DecisionContext { preflight, admission, now, .. } = context;
     let Some(status) = &preflight.status else {
         if preflight.blockers.iter().any(|wait| wait.reason == Reason::Invalid) && !upgrade.counts_as_failure() {
-            upgrade.transition(UpgradeEvent::Reopened(preflight.blockers.clone()), now);
+            decide_on_missing_target(upgrade, has_same_settings, context);
         }
         return;
     };
@@ -199,6 +199,20 @@ fn decide_on_version(upgrade: &mut Upgrade, has_same_settings: bool, context: De
     } else {
         fail_if_reverted(upgrade, status, now);
     }
+}
+
+/// An upgraded target is gone. On probation, its open incident can no longer end, and so fails the upgrade.
+fn decide_on_missing_target(upgrade: &mut Upgrade, has_same_settings: bool, context: DecisionContext<'_>) {
+    let DecisionContext { preflight, admission, now, .. } = context;
+    let on_probation = upgrade.on_version().filter(|on_version| is_on_probation(on_version, admission.probation));
+    let event = match on_probation.and_then(|on_version| on_version.health.incident.as_ref()) {
+        Some(incident) if has_same_settings => {
+            let message = format!("the target has disappeared during an incident: {}", incident.cause);
+            UpgradeEvent::FailedAfterSuccess(Wait::new(Reason::SoakFailed, message), None)
+        }
+        Some(_) | None => UpgradeEvent::Reopened(preflight.blockers.clone()),
+    };
+    upgrade.transition(event, now);
 }
 
 /// Whether the target is on the wanted version, is healthy, passes its checks, and is not locked by another attempt.

@@ -24,7 +24,7 @@ enum HealthObservation {
     Unknown(Option<Wait>),
 }
 
-fn is_on_probation(on_version: &OnVersion, probation: Probation) -> bool {
+pub(super) fn is_on_probation(on_version: &OnVersion, probation: Probation) -> bool {
     on_version.soak_role != SoakRole::Excused
         && match probation {
             Probation::None => false,
@@ -156,14 +156,14 @@ pub(super) fn observe(
     let needs_health =
         admission.probation == Probation::All || health.incident.is_some() || admission.is_awaited_in_cluster;
     let is_unreachable = unknown.as_ref().is_some_and(|wait| wait.reason == Reason::Unreachable);
-    if soak_role == SoakRole::Counted && admission.defer && is_unreachable {
+    if soak_role == SoakRole::Counted && admission.defer && is_unreachable && health.incident.is_none() {
         soak_role = SoakRole::Deferred;
     } else if soak_role == SoakRole::Deferred && !is_unreachable && admission.probation != Probation::All {
         soak_role = SoakRole::Counted;
     }
     let mut waits: Vec<_> = health.incident.iter().map(|incident| incident.wait()).collect();
-    let is_shown =
-        |wait: &Wait| needs_health || soak_role == SoakRole::Deferred || wait.reason == Reason::IdentityChanged;
+    let needs_person = |wait: &Wait| matches!(wait.reason, Reason::IdentityChanged | Reason::Forbidden);
+    let is_shown = |wait: &Wait| needs_health || soak_role == SoakRole::Deferred || needs_person(wait);
     waits.extend(unknown.filter(is_shown));
     upgrade.transition(UpgradeEvent::HealthObserved { health, soak_role, waits }, now);
 

@@ -42,6 +42,9 @@ pub struct WaveState {
     /// The checkpoint of the soak: the least time that any target of the wave has soaked.
     pub soaked: Duration,
     pub hops: WaveHops,
+    /// The number of targets when the wave went over `maxFailures`. While the halt lasts, a percentage is of this
+    /// number, so that targets which join the wave do not lift the halt.
+    pub size_at_halt: Option<usize>,
 }
 
 /// A wave's progress through the hops of `via`. A wave takes all its hops before the next wave opens.
@@ -87,6 +90,7 @@ impl WaveState {
             has_begun_soak: false,
             soaked: Duration::ZERO,
             hops: WaveHops::default(),
+            size_at_halt: None,
         }
     }
 

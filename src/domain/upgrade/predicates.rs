@@ -105,6 +105,14 @@ impl Upgrade {
         self.on_version().is_some() && self.waits_for(Reason::Unreachable)
     }
 
+    /// Whether the cluster does not answer, and the target was unhealthy on the version when it was last seen.
+    pub fn is_unreachable_after_problem(&self) -> bool {
+        let checkpoint =
+            self.in_flight().filter(|attempt| !attempt.is_starting()).and_then(|attempt| attempt.checkpoint.as_ref());
+        let has_problem = self.incident().is_some() || checkpoint.is_some_and(|stored| stored.clocks.has_problem());
+        has_problem && self.waits_for(Reason::Unreachable)
+    }
+
     /// Whether the next step depends only on fleetup, and needs nothing but another probe.
     pub fn needs_prompt_probe(&self) -> bool {
         let has_follow_up = self.failure().is_some_and(|failure| failure.follow_up.is_some());

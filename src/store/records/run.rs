@@ -131,6 +131,8 @@ struct WaveRecord {
     soaked: Duration,
     #[serde(rename = "stops", default)]
     hops: HopsRecord,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    size_at_halt: Option<usize>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -162,6 +164,7 @@ impl From<WaveState> for WaveRecord {
             has_begun_soak,
             soaked,
             hops,
+            size_at_halt,
         } = wave;
         let hops = {
             let WaveHops { current, passed, approved_without_canary, untried, left_at } = hops;
@@ -184,6 +187,7 @@ impl From<WaveState> for WaveRecord {
             has_begun_soak,
             soaked,
             hops,
+            size_at_halt,
         }
     }
 }
@@ -206,6 +210,7 @@ impl From<WaveRecord> for WaveState {
             has_begun_soak,
             soaked,
             hops,
+            size_at_halt,
         } = record;
         let hops = {
             let HopsRecord { current, passed, approved_without_canary, untried, left_at } = hops;
@@ -231,6 +236,7 @@ impl From<WaveRecord> for WaveState {
             has_begun_soak,
             soaked,
             hops,
+            size_at_halt,
         }
     }
 }

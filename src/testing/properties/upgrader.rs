@@ -1,7 +1,7 @@
 //! A model of the Upgrader actor. It replaces pods one at a time, and the daemon's own [`ProgressTracker`] decides
 //! whether the attempt succeeds.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     checker::ProbeOutcome,
@@ -20,7 +20,7 @@ use crate::domain::{
     },
     upgrade::{
         SlotState, Upgrade, UpgradeEvent,
-        attempt::{AttemptEnd, AttemptReport, AttemptStage, Progress},
+        attempt::{AttemptEnd, AttemptReport, AttemptStage, Checkpoint, Progress},
         progress::{PodsByRevision, ProgressDecision, ProgressTracker, TargetState},
     },
 };
@@ -121,7 +121,10 @@ impl WorldRunner<'_> {
         let now = self.now;
         if let Some(until) = self.world.clusters[&id.cluster].down_until(now) {
             self.fault_counts.add("attempts cut off by an outage");
-            self.upgraders.get_mut(id).unwrap().tracker.suspend();
+            let tracker = &mut self.upgraders.get_mut(id).unwrap().tracker;
+            tracker.suspend();
+            let checkpoint = Checkpoint { at: now, clocks: tracker.clocks(), timed: BTreeMap::new() };
+            self.report(id, AttemptReport::Checkpointed(Arc::new(checkpoint)));
             self.report(id, AttemptReport::Waiting(Wait::new(Reason::Unreachable, "")));
             self.request_probe(&id.cluster, now);
             self.tasks.insert((until, RunnerTask::Step(id.clone())));

@@ -210,6 +210,95 @@ async fn a_cluster_that_goes_down_in_its_soak_counts_once_and_its_targets_say_wh
     assert_eq!(targets_in(&daemon.status().await, "Upgraded Unreachable").len(), TARGETS);
 }
 
+/// Waits until the daemon has failed to reach a cluster several more times, and returns the status.
+async fn status_after_more_failed_requests(daemon: &Daemon<'_>) -> Value {
+    let failed_requests = async || daemon.metric("api_requests_total", &["unavailable"]).await.unwrap_or(0.0);
+    let before = failed_requests().await;
+    wait_until(failed_requests, |count| *count > before + 3.0).await;
+    daemon.status().await
+}
+
+#[tokio::test]
+async fn a_canary_that_goes_down_during_an_incident_is_not_left_out_of_the_soak() {
+    let (env, [large, _small, prod], proxy) = fleet_with_large_canary("1h").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    large.break_pod("db-00-0").await;
+    daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
+    proxy.set_disconnected(true);
+    let excused_count =
+        |status: &Value| items(&status["rollouts"][0]["upgrades"]).filter(|upgrade| upgrade["excused"] == true).count();
+    wait_until(async || excused_count(&daemon.status().await), |count| *count >= TARGETS - 1).await;
+    env.edit_fleet(|fleet| fleet["rollouts"][0]["waves"][0]["soak"] = json!("1s"));
+    let soak = async || daemon.status().await["rollouts"][0]["waves"][0]["message"].to_string();
+    wait_until(soak, |message| message.contains("for 1s")).await;
+    let status = status_after_more_failed_requests(&daemon).await;
+    assert_eq!(excused_count(&status), TARGETS - 1);
+    assert_eq!(status["rollouts"][0]["reason"], "UpgradedUnhealthy");
+    prod.assert_untouched().await;
+
+    env.run_ok(&format!("skip cart --cluster large --target statefulset/{}/db-00", large.namespace)).await;
+    daemon.wait_for_upgrade("prod", "Upgraded").await;
+}
+
+#[tokio::test]
+async fn a_canary_that_goes_down_while_its_new_pods_crash_is_not_deferred_even_after_a_restart() {
+    let (env, [large, _small, prod], proxy) = fleet_with_large_canary("1s").await;
+    env.patch_rollout(json!({"faultyFor": "1h", "progressDeadline": "2h"}));
+    large.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_for_count(&daemon, "Upgrading PodFaulty", 3).await;
+    proxy.set_disconnected(true);
+    wait_for_count(&daemon, "Upgrading Unreachable", 3).await;
+    daemon.kill().await;
+
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_upgrade("prod", "Pending WaitingForRecovery").await;
+    let status = status_after_more_failed_requests(&daemon).await;
+    assert_eq!(targets_in(&status, "Upgrading Unreachable").len(), 3, "{status:#}");
+    prod.assert_untouched().await;
+
+    large.inject(|faults| faults.crashing.clear());
+    proxy.set_disconnected(false);
+    daemon.wait_for_run("Completed").await;
+}
+
+#[tokio::test]
+async fn a_canary_that_is_deleted_during_an_incident_fails_its_soak() {
+    let (env, [large, _small, prod], _proxy) = fleet_with_large_canary("1h").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    large.break_pod("db-00-0").await;
+    daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
+    let sets = large.remote(&const { kinds::namespaced("apps/v1", "statefulsets", "StatefulSet") });
+    sets.delete("db-00").await.unwrap();
+    sets.delete("db-01").await.unwrap();
+    assert_eq!(wait_for_count(&daemon, "Failed SoakFailed", 1).await, ["db-00"]);
+    // The healthy target just leaves the run, which still has the targets of `small` and `prod`.
+    wait_for_count(&daemon, "", TARGETS + 1).await;
+    daemon.wait_for_run("Halted Halted").await;
+    prod.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn percentages_leave_out_clusters_with_no_match_and_a_growing_wave_lifts_no_halt() {
+    let matching = member_with_databases(Backend::Simulated, "matching").await;
+    let others = join_all(["a", "b", "c"].map(|name| Member::running(Backend::Simulated, name, "1.0.0"))).await;
+    matching.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    // Of 12 targets, these percentages are 1 and 0. Of 15, they are 2 and 1.
+    let extra = json!({"maxConcurrent": "14%", "maxFailures": "7%", "maxConcurrentPerCluster": 5, "faultyFor": "1s"});
+    let env = TestEnv::new(&[&matching, &others[0], &others[1], &others[2]], databases(extra));
+    assert_eq!(targets_in(&env.run_once(1).await, "Failed"), ["db-00"]);
+
+    for other in &others {
+        other.patch(STATEFUL_SET_PATH, json!({"metadata": {"labels": {"tier": "db"}}})).await;
+    }
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_for_count(&daemon, "Pending Halted", TARGETS - 1 + others.len()).await;
+    env.patch_rollout(json!({"maxFailures": "100%"}));
+    daemon.wait_for_upgrade("a", "Upgraded").await;
+}
+
 #[tokio::test]
 async fn each_unhealthy_target_of_a_cluster_counts_against_max_deferred() {
     let (env, [large, _small, _prod], _proxy) = fleet_with_large_canary("1s").await;

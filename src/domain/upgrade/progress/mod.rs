@@ -86,6 +86,9 @@ pub struct ProgressClocks {
     /// Time since the first sign of a fault. A healthy observation alone does not reset this clock, because a crashing
     /// container also shows as running.
     suspected: Option<Duration>,
+    /// At the last observation, a check failed or the cluster reported a failure.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_unhealthy: bool,
     #[serde(rename = "stable")]
     stability: Stability,
     crash_loops: CrashLoops,
@@ -103,6 +106,13 @@ pub struct ProgressClocks {
     /// The deadline of the current step.
     #[serde(rename = "segment_deadline")]
     step_deadline: Option<Duration>,
+}
+
+impl ProgressClocks {
+    /// Whether the target has shown a problem, and has not been seen to recover from it.
+    pub fn has_problem(&self) -> bool {
+        self.suspected.is_some() || self.is_unhealthy
+    }
 }
 
 /// Runs the clocks of one stage of an attempt, and turns each observation into a [`ProgressDecision`].
@@ -257,6 +267,11 @@ impl ProgressTracker {
 
     fn decide(&mut self, state: TargetState, now: Duration) -> ProgressDecision {
         let stale_since = self.stale_since.take();
+        self.clocks.is_unhealthy = match &state {
+            TargetState::Working(wait) => matches!(wait.reason, Reason::Unhealthy | Reason::ClusterFailing),
+            TargetState::Stale(_) => self.clocks.is_unhealthy,
+            TargetState::Faulty(_) | TargetState::Done { .. } | TargetState::ChangedExternally(_) => false,
+        };
         match (state, self.clocks.crash_loops.found()) {
             (TargetState::Stale(message), _) => {
                 self.suspend();

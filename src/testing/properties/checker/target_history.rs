@@ -66,7 +66,7 @@ impl TargetHistory {
     }
 
     pub fn is_in_incident(&self) -> bool {
-        self.last_fault.is_some() && !(self.may_be_left_out && self.unreachable_since.is_some())
+        self.last_fault.is_some()
     }
 
     /// Valid only while the target's wave is open and has not passed.
