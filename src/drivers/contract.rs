@@ -311,6 +311,8 @@ pub struct AttemptContext<'a> {
     /// The program that was last launched in the current direction. See [`super::common::program::follow`].
     pub launch: Option<&'a ProgramLaunch>,
     pub presence: ProgramPresence,
+    /// For how long this daemon has followed `launch`. The launch is at least this old, whatever the wall clock says.
+    pub launch_followed_for: Duration,
     /// What the attempt's effects have returned so far, in both directions. See [`Effect::result_key`].
     pub results: &'a EffectResults,
     /// See [`Observation::review_members`].
@@ -339,6 +341,7 @@ impl<'a> AttemptContext<'a> {
             is_rerun: attempt.rerun,
             launch: attempt.launch.as_ref(),
             presence: ProgramPresence::Absent,
+            launch_followed_for: Duration::ZERO,
             results: &attempt.results,
             review: None,
         }

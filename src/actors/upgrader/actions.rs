@@ -55,6 +55,9 @@ impl AttemptTask<'_> {
         let is_cancelled = self.is_cancelled(observation).await?;
         let mut context = AttemptContext::new(self.store, &id, self.reporter.upgrade.run, &attempt);
         context.presence = self.presence();
+        if let Some(launch) = &attempt.launch {
+            context.launch_followed_for = self.program_stopwatch.elapsed(launch.at);
+        }
         context.is_watch_only |= is_cancelled;
         if matches!(attempt.stage, AttemptStage::CleaningUp(_) | AttemptStage::Withdrawing) {
             return self.run_cleanup(observation, &context, session).await;

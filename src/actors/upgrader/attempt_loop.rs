@@ -12,6 +12,7 @@ use super::{
     lease::LeaseHolder,
     reporter::{AttemptStopped, Reporter},
     send::MAX_OBSERVATION_AGE,
+    stopwatch::Stopwatch,
     task::{AttemptTask, Flow, Interruption, WatchSession},
 };
 use crate::{
@@ -83,6 +84,7 @@ pub async fn run_attempt(
         timers: ConditionTimers::resume(timed),
         tracked_step: None,
         program: None,
+        program_stopwatch: Stopwatch::default(),
         hooks: HookRunner::default(),
         reporter,
         began_at: Instant::now(),

@@ -17,6 +17,7 @@ mod lease;
 mod reporter;
 mod review;
 mod send;
+mod stopwatch;
 mod task;
 
 use std::{collections::HashMap, rc::Rc, sync::Arc};

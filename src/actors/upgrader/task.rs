@@ -10,6 +10,7 @@ use super::{
     hooks::HookRunner,
     lease::LeaseHolder,
     reporter::{AttemptStopped, Reporter},
+    stopwatch::Stopwatch,
 };
 use crate::{
     checks::runner::WatchScope,
@@ -54,6 +55,7 @@ pub struct AttemptTask<'a> {
     pub continuity: Continuity,
     /// Receives the exit of the driver's program, while a program that this task launched is running.
     pub program: Option<oneshot::Receiver<ProgramExit>>,
+    pub program_stopwatch: Stopwatch,
     pub hooks: HookRunner,
     pub connection: Connection,
     /// The delay before the next try while the target is unobservable.

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
-
 use crate::{
     domain::{
-        schedule::time_after,
         types::{
             version::Version,
             wait::{Reason, Wait},
@@ -31,6 +28,7 @@ pub fn follow(
     program: &Program,
     launch: &ProgramLaunch,
     presence: ProgramPresence,
+    followed_for: Duration,
     to: &Version,
     why_not_on_version: Option<String>,
 ) -> Option<Action> {
@@ -46,7 +44,7 @@ pub fn follow(
         None => {}
     }
     let running = |message: String| Action::AwaitProgram(Wait::new(Reason::InProgress, message));
-    let is_overdue = Timestamp::now() >= time_after(launch.at, program.timeout + KILL_GRACE_PERIOD);
+    let is_overdue = followed_for >= program.timeout + KILL_GRACE_PERIOD;
     Some(match presence {
         ProgramPresence::Supervised => running(format!("{name} is running")),
         ProgramPresence::Orphaned if !is_overdue => {

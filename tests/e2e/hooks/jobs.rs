@@ -41,6 +41,30 @@ async fn a_job_gets_earlier_output_as_text_and_its_log_is_its_output() {
 }
 
 #[tokio::test]
+async fn a_jump_of_the_clock_does_not_delete_a_running_job() {
+    let mut member = member().await;
+    let proxy = member.start_proxy().await;
+    let env = env_with_hooks(&member, json!({}));
+    env.patch_rollout(json!({"hooks": {"before": [job_hook(&env, "backup", &[])], "finally": null}}));
+    member.hang_pods_on("backup");
+    env.write("clock", "+0");
+    let mut command = env.command(&["run"]);
+    let daemon = env.spawn_daemon(env.set_clock_by_file(&mut command));
+    wait_for_message(&daemon, "hook backup is running").await;
+    env.write("clock", "+3h");
+    let before = proxy.requests().len();
+    let job_requests = async || {
+        let requests = proxy.requests().split_off(before);
+        requests.into_iter().filter(|request| request.contains("/jobs/")).collect::<Vec<_>>()
+    };
+    let is_delete = |request: &String| request.starts_with("DELETE");
+    let requests = wait_until(job_requests, |requests| requests.len() >= 6 || requests.iter().any(is_delete)).await;
+    assert!(!requests.iter().any(is_delete), "{requests:?}");
+    member.unhang_pods();
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+}
+
+#[tokio::test]
 async fn a_failed_pod_is_not_run_again_and_a_hanging_one_ends_at_the_timeout() {
     let member = member().await;
     let env = env_with_hooks(&member, json!({}));

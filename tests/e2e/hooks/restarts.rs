@@ -6,6 +6,7 @@ use super::{calls, env_with_hooks, member, remove, wait_for_call, wait_for_messa
 use crate::support::{
     assert_contains_all,
     test_env::{phase_and_reason, upgrade},
+    wait_until,
 };
 
 #[tokio::test]
@@ -51,6 +52,27 @@ async fn a_lost_outcome_holds_the_upgrade_until_a_retry_and_rolls_nothing_back()
     assert_contains_all(&upgrade(&env.run_once(0).await, "one")["warnings"], &["the finally hook close is lost"]);
     let expected = "ticket close||failed ticket smoke close|ticket-out|failed ticket smoke close|ticket-out|succeeded";
     assert_eq!(calls(&env).join(" "), expected);
+}
+
+#[tokio::test]
+async fn a_jump_of_the_clock_does_not_end_the_wait_for_a_hook_of_an_earlier_daemon() {
+    let member = member().await;
+    let env = env_with_hooks(&member, json!({}));
+    env.write("hold-ticket", "");
+    let daemon = env.start_daemon(&[]).await;
+    wait_for_call(&env, "ticket").await;
+    daemon.kill().await;
+    env.write("clock", "+3h");
+    let mut command = env.command(&["run"]);
+    let daemon = env.spawn_daemon(env.set_clock_by_file(&mut command));
+    // The resumed attempt has looked for its hook several times when it renews its Lease for the second time.
+    let renewals = async || daemon.metric("api_requests_total", &["update", "\"ok\""]).await.unwrap_or(0.0);
+    let state = async || (renewals().await, phase_and_reason(&upgrade(&daemon.status().await, "one")));
+    let (_, phase) = wait_until(state, |(renewals, phase)| *renewals >= 2.0 || phase.starts_with("Failed")).await;
+    assert_eq!(phase, "Upgrading InProgress");
+    remove(&env, "hold-ticket");
+    daemon.wait_for_upgrade("one", "Upgraded").await;
+    assert_eq!(calls(&env), ["ticket", "smoke", "close|ticket-out|succeeded"]);
 }
 
 #[tokio::test]

@@ -29,23 +29,27 @@ fi
 exec "$@"
 "#;
 
+/// A replica that cannot see a program waits for its timeout, and the default timeouts would outlast a run.
+const TIMEOUT: &str = "3m";
+
 /// Adds the scenario's hooks, and makes the driver start its program through [`LAUNCH`].
 pub fn add_to_rollout(rollout: &mut Value, env: &TestEnv, scenario: &Scenario) {
     env.write_script("launch", LAUNCH);
     let launch = env.path("launch").display().to_string();
     if scenario.has_hooks {
         for hook in HOOKS {
-            rollout["hooks"][hook] =
-                json!([{"name": hook, "run": [launch, "{{ cluster.name }}", hook, "sleep", "0.3"]}]);
+            rollout["hooks"][hook] = json!([{"name": hook, "run": [launch, "{{ cluster.name }}", hook, "sleep", "0.3"], "timeout": TIMEOUT}]);
         }
     }
     if scenario.driver == Driver::Command {
+        rollout["driver"]["command"]["timeout"] = TIMEOUT.into();
         for name in ["upgrade", "rollback"] {
             let argv = rollout["driver"]["command"][name].as_array_mut().unwrap();
             argv.splice(..0, [json!(launch), json!("{{ cluster.name }}"), json!(name)]);
         }
     }
     if scenario.driver.is_helm() {
+        rollout["driver"]["helm"]["timeout"] = TIMEOUT.into();
         let program = &mut rollout["driver"]["helm"]["program"];
         let helm = find(program.as_str().unwrap()).display().to_string();
         for cluster in CLUSTERS {

@@ -5,11 +5,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{is_overdue, poll_interval};
+use super::poll_interval;
 use crate::{
     actors::upgrader::{reporter::AttemptStopped, task::AttemptTask},
     domain::{
         hooks::{Hook, HookEnd, HookMoment, HookState},
+        schedule::time_after,
         types::wait::{Reason, Wait},
         upgrade::attempt::CapturedOutput,
     },
@@ -29,7 +30,8 @@ impl AttemptTask<'_> {
         job: &HookJob,
         timeout: Duration,
     ) -> Result<(), AttemptStopped> {
-        if is_overdue(hook, KEEP_FINISHED_FOR) {
+        // The Job's time to live also runs while no daemon does, so only the wall clock can tell.
+        if hook.started_at().is_some_and(|at| Timestamp::now() >= time_after(at, KEEP_FINISHED_FOR)) {
             let cause = format!("{} may have run and been deleted while fleetup could not see it", job.title());
             return self.end_hook(hook, hook.lost(cause)).await;
         }
@@ -82,7 +84,7 @@ impl AttemptTask<'_> {
             return Ok(());
         }
         self.hooks.current.next_read_at = Some(now + poll_interval(hook).max(MIN_READ_INTERVAL));
-        let is_overdue = is_overdue(hook, timeout + CONTROLLER_MARGIN);
+        let is_overdue = self.hooks.current.is_overdue(hook, timeout + CONTROLLER_MARGIN);
         let followed = match self.hook_client().await? {
             Ok(client) => self.follow_hook_job(hook, job, is_overdue, &client).await,
             Err(wait) => Err(wait),

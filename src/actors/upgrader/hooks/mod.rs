@@ -12,12 +12,12 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     reporter::AttemptStopped,
+    stopwatch::Stopwatch,
     task::{AttemptTask, Interruption},
 };
 use crate::{
     domain::{
         hooks::{Hook, HookEnd, HookMoment, HookState, template::HookValues, withdrawal::WaitClock},
-        schedule::time_after,
         types::{
             template::TemplateValues,
             wait::{Reason, Wait},
@@ -53,11 +53,14 @@ struct CurrentHook {
     obstacle: WaitClock,
     /// The Job is not read again before this time, however often the target changes.
     next_read_at: Option<Instant>,
+    stopwatch: Stopwatch,
 }
 
-/// Whether `allowed` has passed since the hook started.
-fn is_overdue(hook: &Hook, allowed: Duration) -> bool {
-    hook.started_at().is_some_and(|at| Timestamp::now() >= time_after(at, allowed))
+impl CurrentHook {
+    /// Whether `allowed` has certainly passed since the hook started.
+    fn is_overdue(&mut self, hook: &Hook, allowed: Duration) -> bool {
+        hook.started_at().is_some_and(|at| self.stopwatch.elapsed(at) >= allowed)
+    }
 }
 
 /// A hook cannot be watched. Most end quickly, so the polls begin close together.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::{sync::oneshot::error::TryRecvError, time::timeout};
 
-use super::{MAX_POLL_INTERVAL, is_overdue};
+use super::MAX_POLL_INTERVAL;
 use crate::{
     actors::upgrader::{reporter::AttemptStopped, task::AttemptTask},
     domain::{
@@ -63,6 +63,7 @@ impl AttemptTask<'_> {
     }
 
     pub(super) async fn collect_hook_program(&mut self, hook: &Hook, timeout: Duration) -> Result<(), AttemptStopped> {
+        let is_overdue = self.hooks.current.is_overdue(hook, timeout + GRACE_PERIOD + SHIM_MARGIN);
         match self.hooks.current.program.as_mut().map(|receiver| receiver.try_recv()) {
             Some(Ok(exit)) => return self.record_hook_exit(hook, exit).await,
             Some(Err(TryRecvError::Empty)) => return Ok(()),
@@ -76,7 +77,6 @@ impl AttemptTask<'_> {
         if let Some(exit) = files.exit(&tag) {
             return self.record_hook_exit(hook, exit).await;
         }
-        let is_overdue = is_overdue(hook, timeout + GRACE_PERIOD + SHIM_MARGIN);
         let cause = if self.writer.is_shared() && !files.has_tag(&tag) {
             if !is_overdue {
                 self.hooks.current.detail =

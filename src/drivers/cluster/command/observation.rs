@@ -124,8 +124,15 @@ impl CommandObservation {
             {
                 return action;
             }
-            return program::follow(&program, launch, context.presence, to, why_not_on_version)
-                .unwrap_or_else(|| self.done());
+            return program::follow(
+                &program,
+                launch,
+                context.presence,
+                context.launch_followed_for,
+                to,
+                why_not_on_version,
+            )
+            .unwrap_or_else(|| self.done());
         }
         if !context.has_started && !self.annotations.records_start_of(context) {
             let annotations = self.annotations.start_patch(self.settings.annotation_key(), context, Value::Null);

@@ -91,12 +91,13 @@ impl HelmObservation {
     /// The wait for a Helm of fleetup's that is running, or may be. A pending revision is no lock against a rollback, so
     /// nothing is launched until that Helm is known to be gone.
     fn running_helm(&self, context: &AttemptContext<'_>) -> Option<Wait> {
-        let may_still_run = |since: Timestamp| Timestamp::now() < time_after(since, max_run_time(&self.settings));
+        let max_run_time = max_run_time(&self.settings);
         let wait = |state: &str| Some(Wait::new(Reason::InProgress, format!("Helm {state}, for {}", self.title)));
         let latest = &self.release.latest;
         let Some(launch) = context.launch else {
             let is_other_store = latest.own_upgrade.as_ref().is_some_and(|own| own.store != context.store.as_str());
-            if latest.is_pending() && is_other_store && latest.created_at.is_some_and(may_still_run) {
+            let is_recent = latest.created_at.is_some_and(|at| Timestamp::now() < time_after(at, max_run_time));
+            if latest.is_pending() && is_other_store && is_recent {
                 return wait("was launched from another store, and may run until its timeout");
             }
             return None;
@@ -105,11 +106,12 @@ impl HelmObservation {
         let has_ended = !latest.is_pending()
             && latest.own_upgrade.as_ref().is_some_and(|own| own.attempt == context.attempt.as_str())
             && launch.step.as_deref() == Some("upgrade");
+        let may_still_run = context.launch_followed_for < max_run_time;
         match context.presence {
             _ if launch.exit.is_some() => None,
             ProgramPresence::Supervised => wait("is running"),
-            ProgramPresence::Orphaned if may_still_run(launch.at) => wait("is still running from before a restart"),
-            ProgramPresence::Unknown if may_still_run(launch.at) && !has_ended && self.launch_inputs.is_some() => {
+            ProgramPresence::Orphaned if may_still_run => wait("is still running from before a restart"),
+            ProgramPresence::Unknown if may_still_run && !has_ended && self.launch_inputs.is_some() => {
                 wait("was launched on another machine, and may run until its timeout")
             }
             ProgramPresence::Orphaned | ProgramPresence::Unknown | ProgramPresence::Absent => None,
@@ -185,12 +187,12 @@ impl HelmObservation {
     fn launch(&self, program: Program, context: &AttemptContext<'_>) -> Action {
         let earlier = context.launch.filter(|launch| launch.step == program.step);
         // With neither an exit code nor a revision, Helm has changed nothing, and may not even have started.
-        let Some(ProgramLaunch { at, exit: Some(exit), .. }) = earlier else { return Action::Launch(program) };
+        let Some(ProgramLaunch { exit: Some(exit), .. }) = earlier else { return Action::Launch(program) };
         let Some(cause) = self.failure_of(exit) else { return self.await_revision() };
         if cli::reason_of(&exit.output) != Reason::Unreachable {
             return Action::faulty(Reason::CommandFailed, cause);
         }
-        if Timestamp::now() < time_after(*at, RELAUNCH_DELAY) {
+        if context.launch_followed_for < RELAUNCH_DELAY {
             return Action::Report(TargetState::Working(Wait::new(Reason::Unreachable, cause)));
         }
         Action::Launch(program)

@@ -74,6 +74,7 @@ fn with_context<T>(has_started: bool, decide: impl FnOnce(&AttemptContext<'_>) -
         is_rerun: false,
         launch: None,
         presence: crate::exec::ProgramPresence::Absent,
+        launch_followed_for: std::time::Duration::ZERO,
         results: &Default::default(),
     })
 }
