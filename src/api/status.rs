@@ -280,17 +280,17 @@ impl RolloutStatus {
 
 impl ClusterStatus {
     pub fn of(cluster: &ClusterState) -> Self {
-        let component = |(name, conditions): (&String, &Vec<Condition>)| ComponentStatus {
-            name: name.clone(),
-            conditions: conditions.clone(),
-        };
+        let components = cluster
+            .components
+            .iter()
+            .map(|(name, conditions)| ComponentStatus { name: name.to_string(), conditions: conditions.to_vec() });
         Self {
             name: cluster.name.clone(),
             labels: Labels::clone(&cluster.labels),
             reachable: cluster.reachable == Some(true),
             message: if cluster.reachable.is_some() { cluster.message.clone() } else { "not probed yet".into() },
             kubernetes_version: cluster.kubernetes_version.clone(),
-            components: cluster.components.iter().map(component).collect(),
+            components: components.collect(),
         }
     }
 }

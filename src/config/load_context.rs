@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use futures::future::join_all;
 
-use super::fleet::Fleet;
+use super::fleet::{Cluster, Fleet};
 use crate::{
     discovery::{
         cache::DiscoveryCache,
@@ -21,6 +21,8 @@ pub struct LoadContext {
     pub discovery_cache: Arc<DiscoveryCache>,
     /// The summary of the fleet that is in force, if there is one.
     pub in_force: Option<Arc<FleetSpecSummary>>,
+    /// The clusters of the fleet that this process has in force.
+    pub known_clusters: Vec<Arc<Cluster>>,
     /// The latest result that this process has received from each hub, by [`HubQuery::key`].
     pub hub_results: HashMap<String, HubResult>,
     pub choices: Choices,
@@ -38,7 +40,7 @@ impl LoadContext {
         let in_force = store.baselines().await?.in_force;
         let choices = store.choices().await?;
         _ = store.close().await;
-        Ok(Self { discovery_cache, in_force, hub_results: HashMap::new(), choices })
+        Ok(Self { discovery_cache, in_force, choices, ..Self::default() })
     }
 
     /// The context for reloading `fleet`, which is in force.
@@ -46,6 +48,7 @@ impl LoadContext {
         Self {
             discovery_cache: fleet.discovery_cache.clone(),
             in_force: Some(fleet.summary.clone()),
+            known_clusters: fleet.clusters.clone(),
             hub_results: HashMap::new(),
             choices: fleet.spec.choices(),
         }

@@ -37,7 +37,7 @@ const SOAK_SLACK: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct ClusterChecks {
     pub runner: CheckRunner,
-    periods: RefCell<HashMap<UpgradeId, CheckPeriod>>,
+    periods: RefCell<CheckPeriods>,
     /// [`CheckRunner::change_count`] at the last probe that covered every target.
     known_changes: Cell<u64>,
 }
@@ -74,6 +74,9 @@ struct CheckPeriod {
     /// that have arrived do not expire meanwhile.
     due_at: Instant,
 }
+
+/// The periods are boxed, because a map has room for several values, and most clusters have one.
+type CheckPeriods = HashMap<UpgradeId, Box<CheckPeriod>>;
 
 /// One target's checks, with their templates filled in.
 pub(super) struct TargetChecks {
@@ -205,7 +208,7 @@ impl ClusterChecks {
     fn start_due_runs(
         &self,
         targets: &[TargetChecks],
-        periods: &HashMap<UpgradeId, CheckPeriod>,
+        periods: &CheckPeriods,
         context: &ProbeContext,
         client: &Client,
         refresh: bool,
@@ -230,12 +233,7 @@ impl ClusterChecks {
     }
 
     /// Starts a new period for each target whose phase has changed, and moves the others' `due_at` on.
-    fn advance_periods(
-        &self,
-        targets: &[TargetChecks],
-        request: &PreflightRequest,
-        began_at: Instant,
-    ) -> HashMap<UpgradeId, CheckPeriod> {
+    fn advance_periods(&self, targets: &[TargetChecks], request: &PreflightRequest, began_at: Instant) -> CheckPeriods {
         let context = &request.context;
         let now = Instant::now();
         let mut earlier = self.periods.take();
@@ -245,7 +243,7 @@ impl ClusterChecks {
             let Some(phase) = &target.phase else { continue };
             let known = known.filter(|period| period.phase == *phase);
             let mut period =
-                known.unwrap_or_else(|| CheckPeriod { phase: phase.clone(), since: now, due_at: began_at });
+                known.unwrap_or_else(|| Box::new(CheckPeriod { phase: phase.clone(), since: now, due_at: began_at }));
             // `due_at` stays, or the slow checks of two targets that stay unhealthy would restart each other forever.
             let is_same_request = context.is_for_result && phase.when == When::After;
             if !is_same_request && !context.awaiting.contains(&target.id) {

@@ -179,7 +179,7 @@ impl ClusterActor {
     /// Recomputes each component's conditions from its last check result and from the upgrades that use the component.
     fn update_health(&mut self, now: Timestamp) -> Vec<Change> {
         let conditions = self.components.iter().map(|(name, component)| {
-            let previous = self.reconciler.cluster().components.get(name).map(Vec::as_slice).unwrap_or_default();
+            let previous = self.reconciler.cluster().components.get(name.as_str()).map(Box::as_ref).unwrap_or_default();
             if component.is_pending {
                 return (name.clone(), previous.to_vec());
             }
@@ -192,7 +192,8 @@ impl ClusterActor {
                 .collect();
             (name.clone(), component_conditions(&component.reading, &failures, previous, now))
         });
-        let components = conditions.filter(|(_, conditions)| !conditions.is_empty()).collect();
+        let known = conditions.filter(|(_, conditions)| !conditions.is_empty());
+        let components = known.map(|(name, conditions)| (name.into(), conditions.into())).collect();
         self.reconciler.edit_cluster(now, |state| state.components = components)
     }
 }

@@ -61,7 +61,17 @@ pub(super) fn resolve(
         }
     }
     clusters.extend(keep_uniquely_named(discovered, listed_names, diagnostics));
-    (clusters.into_iter().map(Arc::new).collect(), outcome)
+    (reuse_unchanged(clusters, &context.known_clusters), outcome)
+}
+
+/// The stored record of a cluster shares its labels with the fleet in force, so a new copy would double their memory.
+fn reuse_unchanged(clusters: Vec<Cluster>, known: &[Arc<Cluster>]) -> Vec<Arc<Cluster>> {
+    let by_name: HashMap<_, _> = known.iter().map(|cluster| (&cluster.name, cluster)).collect();
+    let reuse = |cluster: Cluster| match by_name.get(&cluster.name) {
+        Some(&known) if **known == cluster => known.clone(),
+        Some(_) | None => Arc::new(cluster),
+    };
+    clusters.into_iter().map(reuse).collect()
 }
 
 fn resolve_listed(documents: &[FleetDocument<'_>], diagnostics: &mut DiagnosticCollector) -> Vec<Cluster> {

@@ -39,7 +39,7 @@ pub struct ClusterState {
     pub message: String,
     pub kubernetes_version: Option<String>,
     /// The health conditions of each of the cluster's components.
-    pub components: BTreeMap<String, Vec<Condition>>,
+    pub components: BTreeMap<Box<str>, Box<[Condition]>>,
     /// The targets that each rollout's selector has matched in the cluster.
     #[serde(default)]
     pub matches: MatchesByRollout,

@@ -57,7 +57,8 @@ pub struct ClusterReconciler {
     requested: Option<Arc<[UpgradeSpec]>>,
     /// The requested upgrades, with each selector placeholder replaced by one spec for each match.
     specs: Arc<[UpgradeSpec]>,
-    observed_times: HashMap<UpgradeId, ObservedTime>,
+    /// Boxed, because a map has room for several values, and most clusters have one.
+    observed_times: HashMap<UpgradeId, Box<ObservedTime>>,
     /// This upgrade is considered last, so that an attempt which keeps being withdrawn does not block the others.
     last_started: Option<UpgradeId>,
 }

@@ -67,7 +67,8 @@ struct EntryBody(Box<str>);
 
 impl From<Value> for EntryBody {
     fn from(value: Value) -> Self {
-        Self(value.to_string().into())
+        // The copy has no spare capacity, which would add up over thousands of clusters.
+        Self(value.to_string().as_str().into())
     }
 }
 

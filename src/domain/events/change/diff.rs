@@ -182,8 +182,7 @@ pub fn cluster_changes(before: Option<&ClusterState>, after: &Arc<ClusterState>,
         add_event(Event::new(now, "Identity", Some(&Wait::new(Reason::IdentityChanged, &after.message))));
     }
     for (component, conditions) in &after.components {
-        let old_conditions =
-            before.and_then(|old| old.components.get(component)).map(Vec::as_slice).unwrap_or_default();
+        let old_conditions = before.and_then(|old| old.components.get(component)).map(Box::as_ref).unwrap_or_default();
         for condition in conditions.iter().filter(|condition| condition.status == ConditionStatus::True) {
             let was_true =
                 old_conditions.iter().any(|old| old.kind == condition.kind && old.status == condition.status);
