@@ -149,7 +149,7 @@ impl AttemptTask<'_> {
                     self.timers.suspend();
                     self.checks.suspend();
                     self.continuity.interrupt(&wait);
-                    // Admission reads from the checkpoint whether the target was unhealthy when it was last seen.
+                    // A target that has recovered since the last checkpoint may be deferred.
                     self.checkpoint();
                     self.reporter.report_later(AttemptReport::Waiting(wait));
                     sleep(self.backoff.next(fastrand::f64())).await;

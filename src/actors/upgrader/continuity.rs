@@ -93,6 +93,11 @@ impl Continuity {
 impl AttemptTask<'_> {
     /// Stores the clocks if a checkpoint is due and they have changed. Returns the time until the next checkpoint.
     pub fn checkpoint_if_due(&mut self) -> Duration {
+        let stored = self.reporter.attempt.checkpoint.as_deref();
+        // A problem keeps the target from being deferred, so a restart must not lose it.
+        if self.tracker.has_problem() && !stored.is_some_and(|stored| stored.clocks.has_problem()) {
+            self.checkpoint();
+        }
         let continuity = &mut self.continuity;
         let now = Instant::now();
         if now < continuity.checkpoint_due {

@@ -248,11 +248,11 @@ async fn a_canary_that_goes_down_while_its_new_pods_crash_is_not_deferred_even_a
     large.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
     let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
     wait_for_count(&daemon, "Upgrading PodFaulty", 3).await;
-    proxy.set_disconnected(true);
-    wait_for_count(&daemon, "Upgrading Unreachable", 3).await;
     daemon.kill().await;
+    proxy.set_disconnected(true);
 
     let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    wait_for_count(&daemon, "Upgrading Unreachable", 3).await;
     daemon.wait_for_upgrade("prod", "Pending WaitingForRecovery").await;
     let status = status_after_more_failed_requests(&daemon).await;
     assert_eq!(targets_in(&status, "Upgrading Unreachable").len(), 3, "{status:#}");

@@ -142,6 +142,11 @@ impl ProgressTracker {
         self.clocks.clone()
     }
 
+    /// See [`ProgressClocks::has_problem`].
+    pub fn has_problem(&self) -> bool {
+        self.clocks.has_problem()
+    }
+
     /// The time from the last observation to the next will not count.
     pub fn suspend(&mut self) {
         self.answered_at = None;
