@@ -124,7 +124,7 @@ impl AdmissionState {
     ) -> Option<Wait> {
         let run_ended = self.reason_run_ended(upgrade);
         // An unwanted attempt cannot be deferred, and must not hold its slots for ever in a dead cluster.
-        let is_unwanted = run_ended.is_some() || !is_member;
+        let is_unwanted = run_ended.is_some() || (!is_member && !self.counts_while_unlisted(&upgrade.id));
         let is_unreachable = upgrade.waits_for(Reason::Unreachable) || upgrade.waits_for(Reason::IdentityChanged);
         // Nor must an attempt whose program has ended, and whose target's version stays unknown.
         let launch = upgrade.in_flight().and_then(|attempt| attempt.launch.as_ref());

@@ -1,5 +1,7 @@
 //! When the incidents of upgraded targets hold a run, so that a version that looks bad spreads no further.
 
+use std::collections::BTreeSet;
+
 use super::{
     AdmissionState,
     run_index::{MemberSet, RunIndex},
@@ -7,7 +9,7 @@ use super::{
 use crate::domain::{
     run::{Probation, WaveState},
     types::{
-        names::{RolloutName, short_list},
+        names::{RolloutName, UpgradeId, short_list},
         wait::{Reason, Wait},
     },
     upgrade::{SoakRole, Upgrade},
@@ -24,13 +26,16 @@ pub struct WaveIncidents {
     pub recent: MemberSet,
     /// The members of `watched` that are in an incident.
     pub open: MemberSet,
+    /// The targets that were unhealthy on the version when they left the rollout. The version itself may have made a
+    /// hub drop their clusters, so they count until their wave has passed.
+    pub unlisted: BTreeSet<UpgradeId>,
 }
 
 impl RunIndex {
     /// The gate for the whole run, if too many upgraded targets of this wave are in an incident.
     pub(super) fn incident_gate(&self, wave: usize, state: &WaveState) -> Option<Wait> {
         let incidents = &self.waves[wave].incidents;
-        if incidents.open.is_empty() {
+        if incidents.open.is_empty() && incidents.unlisted.is_empty() {
             return None;
         }
         if let Some(gate) = self.probation_incident_gate(wave, state) {
@@ -55,10 +60,22 @@ impl RunIndex {
         let unhealthy: Vec<_> =
             wave_index.incidents.open.iter().filter(|position| self.is_on_probation(wave, state, **position)).collect();
         let failures_left = self.max_failures(wave).saturating_sub(wave_index.failed.len());
-        if unhealthy.len() <= failures_left {
+        let unlisted = &wave_index.incidents.unlisted;
+        let unlisted_count = if state.probation() == Probation::None { 0 } else { unlisted.len() };
+        if unhealthy.len() + unlisted_count <= failures_left {
             return None;
         }
-        Some(self.incident_wait(state, &unhealthy, &format!("the {failures_left} that maxFailures still allows")))
+        if unhealthy.len() > failures_left {
+            let limit = format!("the {failures_left} that maxFailures still allows");
+            return Some(self.incident_wait(state, &unhealthy, &limit));
+        }
+        let message = format!(
+            "nothing more starts, because targets of wave {} were unhealthy on the version when they left the rollout: {}; put them back, or excuse each with `fleetup skip {} --cluster CLUSTER`",
+            state.name,
+            short_list(unlisted.iter().map(|id| self.display_name(id))),
+            self.spec.name
+        );
+        Some(Wait::new(Reason::UpgradedUnhealthy, message))
     }
 
     fn is_on_probation(&self, wave: usize, state: &WaveState, position: usize) -> bool {
@@ -83,6 +100,13 @@ impl RunIndex {
 impl AdmissionState {
     pub fn is_blocked_by_incidents(&self, rollout: &RolloutName) -> bool {
         self.run_index(rollout).is_some_and(|index| index.incident_block.is_some())
+    }
+
+    /// Whether the target has left its rollout while it was unhealthy, and still counts against its wave.
+    pub(super) fn counts_while_unlisted(&self, id: &UpgradeId) -> bool {
+        let Some(index) = self.run_index(&id.rollout) else { return false };
+        let mut waves = index.waves.iter().zip(&self.state.runs[&id.rollout].waves);
+        waves.any(|(wave, state)| state.probation() != Probation::None && wave.incidents.unlisted.contains(id))
     }
 
     /// Whether an incident can still fail this upgrade.

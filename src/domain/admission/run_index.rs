@@ -252,12 +252,14 @@ impl RunIndex {
         self.set_queue(position, if is_record_current { queue_key } else { None });
     }
 
-    /// A failure still counts after its cluster, or its wave, has left the fleet file.
+    /// A failure or an open problem still counts after its cluster, or its wave, has left the fleet file.
     fn record_failure(&mut self, upgrade: &Upgrade, position: Option<usize>, is_current_run: bool) {
         let id = &upgrade.id;
         let stored_wave = || self.spec.waves.iter().position(|wave| wave.name == upgrade.wave);
         let wave = position.and_then(|position| self.members[position].wave).or_else(stored_wave).unwrap_or(0);
         set_membership(&mut self.waves[wave].failed, id, is_current_run && upgrade.counts_as_failure());
+        let has_left_unhealthy = is_current_run && position.is_none() && upgrade.has_open_problem();
+        set_membership(&mut self.waves[wave].incidents.unlisted, id, has_left_unhealthy);
         set_membership(&mut self.rollback_failed, id, is_current_run && upgrade.phase() == Phase::RollbackFailed);
     }
 }

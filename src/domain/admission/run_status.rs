@@ -44,8 +44,15 @@ impl RunIndex {
             return None;
         }
         let failed = short_list(failed.iter().map(|id| self.display_name(id)));
+        let WaveIndex { size, size_at_halt, .. } = self.waves[wave];
+        let mut limit = max_failures.to_string();
+        if let Some(size_at_halt) = size_at_halt
+            && self.spec.waves[wave].max_failures.resolve(size) != max_failures
+        {
+            limit += &format!(", of the {size_at_halt} targets that the wave had when it halted");
+        }
         let message = format!(
-            "failures in wave {} are over maxFailures ({max_failures}): {failed}; see `fleetup why CLUSTER`, then `retry`, `skip`, `rollback` or `resume --accept-failures`",
+            "failures in wave {} are over maxFailures ({limit}): {failed}; see `fleetup why CLUSTER`, then `retry`, `skip`, `rollback` or `resume --accept-failures`",
             self.spec.waves[wave].name
         );
         Some(Wait::new(Reason::Halted, message))
@@ -59,7 +66,7 @@ impl RunIndex {
         }
         let clusters = short_list(self.cluster_names(failing_or_unhealthy.iter()));
         let message = format!(
-            "nothing more starts while these clusters are failing, or unhealthy on the new version: {clusters}"
+            "nothing more starts while these clusters are failing, or were last seen unhealthy on the new version: {clusters}; see `fleetup why CLUSTER`, then wait, or go on without a cluster with `fleetup skip`"
         );
         Some(Wait::new(Reason::WaitingForRecovery, message))
     }

@@ -175,11 +175,11 @@ impl State {
         (!version.is_unchosen()).then(|| Choice { version: version.clone(), via })
     }
 
-    /// Whether the status shows the upgrade, or a current run still depends on the upgrade's failure or skip.
+    /// Whether the status shows the upgrade, or a current run still depends on its failure, problem or skip.
     fn is_needed(&self, upgrade: &Upgrade) -> bool {
         let is_current = self.runs.get(&upgrade.id.rollout).is_some_and(|run| run.listed && run.number == upgrade.run);
         let is_skipped = upgrade.omission() == Some(Omission::Skipped);
-        upgrade.is_shown() || (is_current && (upgrade.counts_as_failure() || is_skipped))
+        upgrade.is_shown() || (is_current && (upgrade.counts_as_failure() || upgrade.has_open_problem() || is_skipped))
     }
 
     /// The clusters that have left the fleet file, and none of whose upgrades is needed.

@@ -74,9 +74,9 @@ impl ClusterReconciler {
             changes.extend(self.edit(&id, now, |upgrade| {
                 upgrade.listed = false;
                 upgrade.unlisted_at.get_or_insert(now);
-                // A rollback, and the halt that it causes, must survive a fleet file that leaves the target out for a
-                // while.
-                if upgrade.is_waiting() && upgrade.rollback().is_none() && !id.target.is_selector_placeholder() {
+                // A rollback or an incident stops the run, and must survive a fleet file that leaves the target out.
+                let stops_run = upgrade.rollback().is_some() || upgrade.has_open_problem();
+                if upgrade.is_waiting() && !stops_run && !id.target.is_selector_placeholder() {
                     upgrade.transition(UpgradeEvent::Omitted(Omission::Removed, vec![Wait::removed()]), now);
                 }
             }));

@@ -202,7 +202,8 @@ impl Command {
         let releases_held_change = matches!(self.verb, Verb::Skip | Verb::Rollback) && upgrade.is_held_unlisted();
         // The failure of a cluster that has left the fleet file still halts the run.
         let clears_failure = matches!(self.verb, Verb::Skip | Verb::Resume) && upgrade.counts_as_failure();
-        upgrade.listed || releases_held_change || clears_failure
+        let excuses_problem = self.verb == Verb::Skip && upgrade.has_open_problem();
+        upgrade.listed || releases_held_change || clears_failure || excuses_problem
     }
 
     /// Whether the upgrade matches `--wave`, `--cluster` and `--target`.

@@ -100,6 +100,7 @@ impl Command {
 
     fn skip(&self, upgrade: &Upgrade) -> Result<UpgradeEvent, ConflictCause> {
         let can_skip = match upgrade.state() {
+            UpgradeState::InFlight(active) if active.is_stuck_after_problem() => true,
             UpgradeState::InFlight(_) => return Err(ConflictCause::in_flight(upgrade)),
             UpgradeState::Waiting(_) | UpgradeState::RollbackWaiting { .. } | UpgradeState::Failed(_) => true,
             UpgradeState::OnVersion(on_version) => {

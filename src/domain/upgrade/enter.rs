@@ -37,10 +37,11 @@ pub(super) fn retried(upgrade: &mut Upgrade, retry: Retry, note: &Note) -> Upgra
 }
 
 pub(super) fn skipped(note: &Note) -> UpgradeState {
-    UpgradeState::Omitted {
-        reason: Omission::Skipped,
-        waits: vec![Wait::new(Reason::Skipped, format!("skipped {note}"))],
-    }
+    UpgradeState::Omitted { reason: Omission::Skipped, waits: vec![skip_wait(note)] }
+}
+
+pub(super) fn skip_wait(note: &Note) -> Wait {
+    Wait::new(Reason::Skipped, format!("skipped {note}"))
 }
 
 /// Applies `skip` to a target that is on the version. A target at a hop has further hops to go, so its whole upgrade is

@@ -148,7 +148,11 @@ pub(super) fn abandon(upgrade: &mut Upgrade, active: ActiveAttempt, cause: Wait,
     let state = match active.next_rollback {
         Some(rollback) => enter::rollback_waiting(upgrade, rollback),
         None => {
-            let reason = if cause.reason == Reason::Removed { Omission::Removed } else { Omission::Cancelled };
+            let reason = match cause.reason {
+                Reason::Removed => Omission::Removed,
+                Reason::Skipped => Omission::Skipped,
+                _ => Omission::Cancelled,
+            };
             UpgradeState::Omitted { reason, waits: vec![cause] }
         }
     };

@@ -5,6 +5,25 @@ use super::{
 };
 use crate::domain::{spec::rollout::RolloutSpec, types::wait::Reason};
 
+impl ActiveAttempt {
+    fn has_problem(&self) -> bool {
+        let checkpoint = self.attempt.checkpoint.as_ref();
+        !self.attempt.is_starting() && checkpoint.is_some_and(|stored| stored.clocks.has_problem())
+    }
+
+    fn is_stuck(&self) -> bool {
+        let is_forward =
+            self.attempt.stage == AttemptStage::Forward && matches!(self.origin, AttemptOrigin::Upgrade(_));
+        let is_unreachable = self.wait.as_ref().is_some_and(|wait| wait.reason == Reason::Unreachable);
+        is_forward && !self.attempt.is_in_before_hooks() && is_unreachable
+    }
+
+    /// Whether the attempt can neither go on nor be deferred, so that only `skip` gets the run past it.
+    pub fn is_stuck_after_problem(&self) -> bool {
+        self.has_problem() && self.is_stuck()
+    }
+}
+
 impl Upgrade {
     /// Whether the target is in an incident that no person has excused.
     pub fn has_counted_incident(&self) -> bool {
@@ -75,11 +94,7 @@ impl Upgrade {
     pub fn is_stuck(&self) -> bool {
         match &self.state {
             UpgradeState::Waiting(waiting) => waiting.waits.first().is_some_and(|wait| wait.reason.is_deferrable()),
-            UpgradeState::InFlight(active) => {
-                let is_forward =
-                    active.attempt.stage == AttemptStage::Forward && matches!(active.origin, AttemptOrigin::Upgrade(_));
-                is_forward && !active.attempt.is_in_before_hooks() && self.waits_for(Reason::Unreachable)
-            }
+            UpgradeState::InFlight(active) => active.is_stuck(),
             _ => false,
         }
     }
@@ -105,12 +120,19 @@ impl Upgrade {
         self.on_version().is_some() && self.waits_for(Reason::Unreachable)
     }
 
+    fn has_problem_in_flight(&self) -> bool {
+        self.active_attempt().is_some_and(ActiveAttempt::has_problem)
+    }
+
+    /// Whether the target was unhealthy on the version when it was last seen, and has neither failed nor been excused.
+    pub fn has_open_problem(&self) -> bool {
+        (self.has_counted_incident() && !self.counts_as_failure())
+            || (self.has_problem_in_flight() && !self.has_failure())
+    }
+
     /// Whether the cluster does not answer, and the target was unhealthy on the version when it was last seen.
     pub fn is_unreachable_after_problem(&self) -> bool {
-        let checkpoint =
-            self.in_flight().filter(|attempt| !attempt.is_starting()).and_then(|attempt| attempt.checkpoint.as_ref());
-        let has_problem = self.incident().is_some() || checkpoint.is_some_and(|stored| stored.clocks.has_problem());
-        has_problem && self.waits_for(Reason::Unreachable)
+        (self.incident().is_some() || self.has_problem_in_flight()) && self.waits_for(Reason::Unreachable)
     }
 
     /// Whether the next step depends only on fleetup, and needs nothing but another probe.

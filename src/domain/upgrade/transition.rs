@@ -185,6 +185,9 @@ fn transition(upgrade: &mut Upgrade, state: UpgradeState, event: UpgradeEvent, n
                 upgrade.last_attempt = Some(Box::new(Attempt { stage: AttemptStage::Ended, ..active.attempt }));
                 enter::skipped(&note)
             }
+            InFlight(active) if active.is_stuck_after_problem() => {
+                closing::end(upgrade, active, AttemptEnding::Abandoned(enter::skip_wait(&note)), now)
+            }
             Waiting(_) | RollbackWaiting { .. } | Failed(_) => enter::skipped(&note),
             Omitted { .. } if !upgrade.listed => enter::skipped(&note),
             InFlight(_) | Omitted { .. } => state,

@@ -7,7 +7,7 @@ use strum::IntoEnumIterator;
 
 use super::{
     FollowUp, Omission, OnVersionCause, RollbackRequest, SlotState, SoakRole, Upgrade, UpgradeEvent, UpgradeState,
-    attempt::{Attempt, AttemptEnd, AttemptKind, AttemptReport, AttemptStage, Progress},
+    attempt::{Attempt, AttemptEnd, AttemptKind, AttemptReport, AttemptStage, Checkpoint, Progress},
 };
 use crate::{
     domain::{
@@ -124,6 +124,17 @@ fn ended_while_changing() -> AttemptReport {
     AttemptReport::Ended(AttemptEnd { is_moving: true, ..AttemptEnd::default() })
 }
 
+fn stuck_after_problem() -> Upgrade {
+    let clocks = serde_json::from_str(r#"{"is_unhealthy": true}"#).unwrap();
+    let checkpoint = Checkpoint { at: at(10), clocks, timed: BTreeMap::new() };
+    let reports = [
+        AttemptReport::WriteApplied,
+        AttemptReport::Checkpointed(checkpoint.into()),
+        AttemptReport::Waiting(Wait::new(Reason::Unreachable, "no answer")),
+    ];
+    after_reports(upgrading("a"), reports)
+}
+
 /// One upgrade in this state for each case that the state machine tells apart.
 fn sample_upgrades(state: StateName) -> Vec<Upgrade> {
     let upgraded = || finished("a", AttemptReport::Succeeded);
@@ -140,6 +151,7 @@ fn sample_upgrades(state: StateName) -> Vec<Upgrade> {
             cleaning_up(AttemptReport::Fault(fault())),
             after(cleaning_up(AttemptReport::Succeeded), [rollback_to("1.0")]),
             overdue(),
+            stuck_after_problem(),
         ],
         StateName::OnVersion => {
             let mut before_hop = upgrading("a");
@@ -216,12 +228,13 @@ fn sample_events(event: EventName) -> Vec<UpgradeEvent> {
 /// A named property of an upgrade, for rows that apply to only some upgrades of a state.
 type Qualifier = (&'static str, fn(&Upgrade) -> bool);
 
-const QUALIFIERS: [Qualifier; 9] = [
+const QUALIFIERS: [Qualifier; 10] = [
     ("out of scope", Upgrade::is_out_of_scope),
     ("missed its window", |upgrade| upgrade.omission() == Some(Omission::MissedWindow)),
     ("removed", |upgrade| upgrade.omission() == Some(Omission::Removed)),
     ("not in the fleet file", |upgrade| !upgrade.listed),
     ("overdue", Upgrade::is_overdue),
+    ("unreachable after a problem", Upgrade::is_unreachable_after_problem),
     ("cleaning up", |upgrade| {
         upgrade.in_flight().is_some_and(|attempt| matches!(attempt.stage, AttemptStage::CleaningUp(_)))
     }),

@@ -3,6 +3,7 @@
 mod cluster_order;
 mod completion;
 mod concurrency;
+mod lost_canaries;
 mod many_targets;
 mod quarter;
 mod readme;

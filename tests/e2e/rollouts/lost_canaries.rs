@@ -1,0 +1,133 @@
+//! Canaries that go down, or leave the fleet, after they have shown a problem with the version.
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    api_proxy::ApiProxy,
+    assert_contains_all,
+    member::{Backend, Member},
+    test_env::{Daemon, TestEnv, rollout},
+    wait_until,
+};
+
+/// A canary wave of the clusters `kept` and `lost`, and then the cluster `prod`. The proxy is in front of `lost`.
+async fn fleet_with_two_canaries(soak: &str) -> (TestEnv, [Member; 3], ApiProxy) {
+    let kept = Member::running(Backend::Simulated, "kept", "1.0.0").await;
+    let mut lost = Member::running(Backend::Simulated, "lost", "1.0.0").await;
+    let prod = Member::running(Backend::Simulated, "prod", "1.0.0").await;
+    let proxy = lost.start_proxy().await;
+    let extra = json!({
+        "waves": [{"name": "canary", "selector": "env!=prod", "soak": soak}, {"name": "prod"}],
+        "maxConcurrent": 2, "maxDeferred": 1, "deferAfter": "1s", "faultyFor": "1h", "progressDeadline": "2h",
+    });
+    (TestEnv::new(&[&kept, &lost, &prod], rollout("1.1.0", extra)), [kept, lost, prod], proxy)
+}
+
+/// Drops `lost` and shortens the soak in one edit, and returns the clusters as they were.
+fn drop_lost_canary(env: &TestEnv) -> Value {
+    let mut clusters = Value::Null;
+    env.edit_fleet(|fleet| {
+        clusters = fleet["clusters"].clone();
+        fleet["clusters"].as_array_mut().unwrap().retain(|cluster| cluster["name"] != "lost");
+        fleet["rollouts"][0]["waves"][0]["soak"] = json!("1s");
+    });
+    clusters
+}
+
+/// Waits until the lost canary is all that keeps its wave from passing.
+async fn wait_until_only_lost_canary_blocks(daemon: &Daemon<'_>) {
+    let message = async || daemon.status().await["rollouts"][0]["waves"][0]["message"].clone();
+    let message = wait_until(message, |message| message.to_string().contains("left the rollout")).await;
+    assert_contains_all(&message, &["lost", "fleetup skip cart --cluster"]);
+    daemon.wait_for_upgrade("prod", "Pending UpgradedUnhealthy").await;
+}
+
+#[tokio::test]
+async fn a_canary_that_leaves_the_fleet_during_an_incident_blocks_the_run_until_it_is_skipped() {
+    let (env, [_kept, lost, prod], _proxy) = fleet_with_two_canaries("1h").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    lost.break_pod("cart-0").await;
+    daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
+    drop_lost_canary(&env);
+    wait_until_only_lost_canary_blocks(&daemon).await;
+    daemon.kill().await;
+
+    assert_eq!(env.run_once(3).await["rollouts"][0]["reason"], "UpgradedUnhealthy");
+    prod.assert_untouched().await;
+    env.run_ok("skip cart --cluster lost").await;
+    env.run_once(0).await;
+    assert_eq!(prod.versions().await, lost.versions().await);
+}
+
+#[tokio::test]
+async fn a_canary_that_leaves_the_fleet_during_an_incident_at_a_hop_has_the_incident_when_it_returns() {
+    let (env, [_kept, lost, prod], _proxy) = fleet_with_two_canaries("1h").await;
+    env.patch_rollout(json!({"via": ["1.0.5"]}));
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    lost.break_pod("cart-0").await;
+    daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
+    let clusters = drop_lost_canary(&env);
+    let message = async || daemon.status().await["rollouts"][0]["message"].to_string();
+    wait_until(message, |message| message.contains("left the rollout")).await;
+    daemon.kill().await;
+    assert_eq!(env.run_once(3).await["rollouts"][0]["reason"], "UpgradedUnhealthy");
+
+    env.edit_fleet(|fleet| fleet["clusters"] = clusters);
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    let message = async || daemon.status().await["rollouts"][0]["message"].to_string();
+    wait_until(message, |message| message.contains("are unhealthy (1,")).await;
+    prod.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_healthy_canary_that_leaves_the_fleet_blocks_nothing() {
+    let (env, _members, _proxy) = fleet_with_two_canaries("1h").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    drop_lost_canary(&env);
+    daemon.wait_for_run("Completed").await;
+}
+
+#[tokio::test]
+async fn a_canary_that_crashes_goes_down_and_leaves_the_fleet_blocks_the_run_until_it_is_skipped() {
+    let (env, [_kept, lost, prod], proxy) = fleet_with_two_canaries("1s").await;
+    lost.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_upgrade("lost", "Upgrading PodFaulty").await;
+    proxy.set_disconnected(true);
+    daemon.wait_for_upgrade("lost", "Upgrading Unreachable").await;
+    drop_lost_canary(&env);
+    wait_until_only_lost_canary_blocks(&daemon).await;
+    // The attempt's retries back off, so these take longer than `deferAfter`.
+    let failed_requests = async || daemon.metric("api_requests_total", &["unavailable"]).await.unwrap();
+    let before = failed_requests().await;
+    wait_until(failed_requests, |count| *count > before + 2.0).await;
+    daemon.wait_for_upgrade("lost", "Upgrading Unreachable").await;
+    prod.assert_untouched().await;
+
+    env.run_ok("skip cart --cluster lost").await;
+    daemon.wait_for_run("Completed").await;
+}
+
+#[tokio::test]
+async fn skip_ends_the_attempt_of_a_canary_that_has_gone_down_while_crashing_and_its_finally_hook_runs() {
+    let (env, [_kept, lost, _prod], proxy) = fleet_with_two_canaries("1s").await;
+    env.write_script("record", "#!/bin/sh\necho \"$@\" >> \"$(dirname \"$0\")/hooks.log\"\n");
+    let hook = json!({"name": "record", "run": [env.path("record"), "{{ cluster.name }}", "{{ result }}"]});
+    env.patch_rollout(json!({"hooks": {"finally": [hook]}}));
+    lost.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_upgrade("lost", "Upgrading PodFaulty").await;
+    proxy.set_disconnected(true);
+    let waiting = daemon.wait_for_upgrade("prod", "Pending WaitingForRecovery").await;
+    assert_contains_all(&waiting["message"], &["lost", "fleetup skip"]);
+
+    env.run_ok("skip cart --cluster lost").await;
+    daemon.wait_for_upgrade("lost", "Skipped").await;
+    daemon.wait_for_run("Incomplete").await;
+    daemon.wait_for_upgrade("prod", "Upgraded").await;
+    assert_eq!(env.read("hooks.log").lines().filter(|line| *line == "lost failed").count(), 1);
+    assert_eq!(env.attempts().await.iter().filter(|attempt| attempt.ends_with("failed")).count(), 1);
+}
