@@ -61,7 +61,8 @@ impl RunIndex {
             if state.has_passed_hop(version) || !is_needed {
                 continue;
             }
-            if !is_open || !self.have_all_reached(wave, hop) || !members.clocks.are_done(state.soak) {
+            let has_soaked = self.have_all_reached(wave, hop) && members.clocks.are_done(state.soak);
+            if !is_open || !has_soaked || self.probation_incident_gate(wave, state).is_some() {
                 state.hops.current = Some(version.clone());
                 return;
             }

@@ -161,14 +161,15 @@ impl RunIndex {
             state.set_phase(WavePhase::Pending, stop.cloned());
         } else if state.lacks_canary && !state.approved_without_canary && needs_canary {
             state.set_phase(WavePhase::WaitingForApproval, Some(self.no_canary_wait(state)));
+        } else if (clocks.is_empty() || clocks.min_soaked() >= state.soak)
+            && let Some(gate) = self.probation_incident_gate(wave, state)
+        {
+            // Passing the wave would end the probation of the unhealthy targets, and with that open their gate. This phase
+            // pauses the clocks, so `are_done` as the condition would send the wave back to its soak again and again.
+            state.set_phase(WavePhase::Progressing, Some(gate));
         } else if !clocks.are_done(state.soak) {
             state.has_begun_soak = true;
             state.set_phase(WavePhase::Soaking, Some(self.soak_wait(state, hop_version, clocks)));
-        } else if !state.passed
-            && let Some(gate) = self.probation_incident_gate(wave, state)
-        {
-            // Passing the wave would end the probation of the unhealthy targets, and with that open their gate.
-            state.set_phase(WavePhase::Progressing, Some(gate));
         } else {
             // With no canary the wave does not pass for good, because a cluster may yet join a later wave.
             state.passed = has_canary || state.approved_without_canary;

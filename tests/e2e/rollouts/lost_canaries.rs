@@ -36,9 +36,9 @@ fn drop_lost_canary(env: &TestEnv) -> Value {
 
 /// Waits until the lost canary is all that keeps its wave from passing.
 async fn wait_until_only_lost_canary_blocks(daemon: &Daemon<'_>) {
-    let message = async || daemon.status().await["rollouts"][0]["waves"][0]["message"].clone();
-    let message = wait_until(message, |message| message.to_string().contains("left the rollout")).await;
-    assert_contains_all(&message, &["lost", "fleetup skip cart --cluster"]);
+    let wave = async || daemon.status().await["rollouts"][0]["waves"][0].clone();
+    let wave = wait_until(wave, |wave| wave["message"].to_string().contains("left the rollout")).await;
+    assert_contains_all(&wave["message"], &["lost", "fleetup skip cart --cluster"]);
     daemon.wait_for_upgrade("prod", "Pending UpgradedUnhealthy").await;
 }
 
@@ -55,6 +55,8 @@ async fn a_canary_that_leaves_the_fleet_during_an_incident_blocks_the_run_until_
 
     assert_eq!(env.run_once(3).await["rollouts"][0]["reason"], "UpgradedUnhealthy");
     prod.assert_untouched().await;
+    let wave_events = env.events("Wave").await;
+    assert!(wave_events.len() < 10, "{wave_events:#?}");
     env.run_ok("skip cart --cluster lost").await;
     env.run_once(0).await;
     assert_eq!(prod.versions().await, lost.versions().await);
@@ -69,13 +71,10 @@ async fn a_canary_that_leaves_the_fleet_during_an_incident_at_a_hop_has_the_inci
     lost.break_pod("cart-0").await;
     daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
     let clusters = drop_lost_canary(&env);
-    let message = async || daemon.status().await["rollouts"][0]["message"].to_string();
-    wait_until(message, |message| message.contains("left the rollout")).await;
-    daemon.kill().await;
-    assert_eq!(env.run_once(3).await["rollouts"][0]["reason"], "UpgradedUnhealthy");
+    wait_until_only_lost_canary_blocks(&daemon).await;
+    daemon.wait_for_upgrade("kept", "Pending Soaking").await;
 
     env.edit_fleet(|fleet| fleet["clusters"] = clusters);
-    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
     let message = async || daemon.status().await["rollouts"][0]["message"].to_string();
     wait_until(message, |message| message.contains("are unhealthy (1,")).await;
     prod.assert_untouched().await;
