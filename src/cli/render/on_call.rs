@@ -38,7 +38,10 @@ fn upgrade_need(upgrade: &UpgradeStatus) -> Option<String> {
 fn rollout_needs(rollout: &RolloutStatus) -> Vec<String> {
     let mut needs = Vec::new();
     let is_stopped = matches!(rollout.phase, RunPhase::Halted | RunPhase::Incomplete);
-    if is_stopped || rollout.reason == Reason::GuardRemoved.to_string() {
+    // A target that has left the rollout has no line of its own.
+    let is_blocked_by_unlisted = rollout.reason == Reason::UpgradedUnhealthy.to_string()
+        && rollout.upgrades.iter().all(|upgrade| upgrade.incident.is_none());
+    if is_stopped || is_blocked_by_unlisted || rollout.reason == Reason::GuardRemoved.to_string() {
         needs.push(join_nonempty([&rollout.phase.to_string(), &rollout.message], ": "));
     } else if rollout.phase == RunPhase::Progressing {
         let due = rollout.waves.iter().filter(|wave| wave.phase == WavePhase::WaitingForApproval);

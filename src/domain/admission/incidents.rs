@@ -1,13 +1,11 @@
 //! When the incidents of upgraded targets hold a run, so that a version that looks bad spreads no further.
 
-use std::collections::BTreeSet;
-
 use super::{
     AdmissionState,
     run_index::{MemberSet, RunIndex},
 };
 use crate::domain::{
-    run::{Probation, WaveState},
+    run::{Direction, Probation, Run, WaveState},
     types::{
         names::{RolloutName, UpgradeId, short_list},
         wait::{Reason, Wait},
@@ -26,18 +24,12 @@ pub struct WaveIncidents {
     pub recent: MemberSet,
     /// The members of `watched` that are in an incident.
     pub open: MemberSet,
-    /// The targets that were unhealthy on the version when they left the rollout. The version itself may have made a
-    /// hub drop their clusters, so they count until their wave has passed.
-    pub unlisted: BTreeSet<UpgradeId>,
 }
 
 impl RunIndex {
     /// The gate for the whole run, if too many upgraded targets of this wave are in an incident.
     pub(super) fn incident_gate(&self, wave: usize, state: &WaveState) -> Option<Wait> {
         let incidents = &self.waves[wave].incidents;
-        if incidents.open.is_empty() && incidents.unlisted.is_empty() {
-            return None;
-        }
         if let Some(gate) = self.probation_incident_gate(wave, state) {
             return Some(gate);
         }
@@ -60,9 +52,8 @@ impl RunIndex {
         let unhealthy: Vec<_> =
             wave_index.incidents.open.iter().filter(|position| self.is_on_probation(wave, state, **position)).collect();
         let failures_left = self.max_failures(wave).saturating_sub(wave_index.failed.len());
-        let unlisted = &wave_index.incidents.unlisted;
-        let unlisted_count = if state.probation() == Probation::None { 0 } else { unlisted.len() };
-        if unhealthy.len() + unlisted_count <= failures_left {
+        let former_members: Vec<_> = self.unhealthy_former_members(wave, state).collect();
+        if unhealthy.len() + former_members.len() <= failures_left {
             return None;
         }
         if unhealthy.len() > failures_left {
@@ -70,12 +61,36 @@ impl RunIndex {
             return Some(self.incident_wait(state, &unhealthy, &limit));
         }
         let message = format!(
-            "nothing more starts, because targets of wave {} were unhealthy on the version when they left the rollout: {}; put them back, or excuse each with `fleetup skip {} --cluster CLUSTER`",
+            "nothing more starts, because targets of wave {} were unhealthy on the version when they left it: {}; put them back, or excuse each with `fleetup skip {} --cluster CLUSTER`",
             state.name,
-            short_list(unlisted.iter().map(|id| self.display_name(id))),
+            short_list(former_members.iter().map(|id| self.display_name(id))),
             self.spec.name
         );
         Some(Wait::new(Reason::UpgradedUnhealthy, message))
+    }
+
+    /// The open problems of a wave that has opened and has not passed.
+    pub(super) fn counted_problems(&self, wave: usize, state: &WaveState) -> impl Iterator<Item = &UpgradeId> {
+        let problems = (state.probation() != Probation::None).then_some(&self.waves[wave].open_problems);
+        problems.into_iter().flatten()
+    }
+
+    /// The targets that have left the wave with an open problem. The version itself may have made a hub drop or
+    /// relabel their clusters.
+    fn unhealthy_former_members(&self, wave: usize, state: &WaveState) -> impl Iterator<Item = &UpgradeId> {
+        let has_left =
+            move |id: &&UpgradeId| self.positions.get(*id).is_none_or(|member| self.wave_of(*member) != wave);
+        self.counted_problems(wave, state).filter(has_left)
+    }
+
+    /// Updates [`Run::has_open_problems`]. An abort keeps the last value, because it cancels upgrades.
+    pub(super) fn record_open_problems(&self, run: &mut Run) {
+        if run.direction() == Direction::Forward {
+            run.has_open_problems = run.waves.iter().enumerate().any(|(wave, state)| {
+                let count = self.counted_problems(wave, state).count();
+                count > 0 && count + self.waves[wave].failed.len() > self.max_failures(wave)
+            });
+        }
     }
 
     fn is_on_probation(&self, wave: usize, state: &WaveState, position: usize) -> bool {
@@ -105,8 +120,8 @@ impl AdmissionState {
     /// Whether the target has left its rollout while it was unhealthy, and still counts against its wave.
     pub(super) fn counts_while_unlisted(&self, id: &UpgradeId) -> bool {
         let Some(index) = self.run_index(&id.rollout) else { return false };
-        let mut waves = index.waves.iter().zip(&self.state.runs[&id.rollout].waves);
-        waves.any(|(wave, state)| state.probation() != Probation::None && wave.incidents.unlisted.contains(id))
+        let mut waves = self.state.runs[&id.rollout].waves.iter().enumerate();
+        waves.any(|(wave, state)| index.counted_problems(wave, state).any(|counted| counted == id))
     }
 
     /// Whether an incident can still fail this upgrade.

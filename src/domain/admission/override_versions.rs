@@ -17,9 +17,20 @@ impl RunIndex {
         }
         match run.direction() {
             Direction::Forward => {
-                let failed = self.waves.iter().flat_map(|wave| &wave.failed).filter_map(|id| self.positions.get(id));
-                let failed: Vec<_> =
-                    failed.map(|position| &self.spec.for_member(&self.members[*position]).version).collect();
+                let mut ids: Vec<_> = self.waves.iter().flat_map(|wave| &wave.failed).collect();
+                if run.has_open_problems {
+                    ids.extend(
+                        run.waves.iter().enumerate().flat_map(|(wave, state)| self.counted_problems(wave, state)),
+                    );
+                }
+                let mut failed = Vec::new();
+                for id in ids {
+                    match self.positions.get(id) {
+                        Some(position) => failed.push(&self.spec.for_member(&self.members[*position]).version),
+                        // A target that has left the rollout may have had any of the versions.
+                        None => failed.extend(&run.versions),
+                    }
+                }
                 run.failed_versions = run.versions.iter().filter(|version| failed.contains(version)).cloned().collect();
             }
             Direction::RollingBack(_) if run.failed_versions.is_empty() => run.failed_versions = run.versions.clone(),

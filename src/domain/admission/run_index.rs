@@ -78,6 +78,8 @@ pub struct WaveIndex {
     pub missed: MemberSet,
     /// The upgrades that count against `maxFailures`, including those that the fleet file no longer lists.
     pub failed: BTreeSet<UpgradeId>,
+    /// See [`Upgrade::has_open_problem`]. This too includes upgrades that are no longer members of the wave.
+    pub open_problems: BTreeSet<UpgradeId>,
     /// The members with a problem that may yet clear: the cluster reports a failure during the attempt, has stopped
     /// answering while the target was unhealthy, or the target waits for another attempt and is unhealthy on the version.
     pub failing_or_unhealthy: MemberSet,
@@ -252,14 +254,16 @@ impl RunIndex {
         self.set_queue(position, if is_record_current { queue_key } else { None });
     }
 
-    /// A failure or an open problem still counts after its cluster, or its wave, has left the fleet file.
+    /// A failure or an open problem counts in the wave that it arose in, even after its cluster has left that wave.
     fn record_failure(&mut self, upgrade: &Upgrade, position: Option<usize>, is_current_run: bool) {
         let id = &upgrade.id;
-        let stored_wave = || self.spec.waves.iter().position(|wave| wave.name == upgrade.wave);
-        let wave = position.and_then(|position| self.members[position].wave).or_else(stored_wave).unwrap_or(0);
-        set_membership(&mut self.waves[wave].failed, id, is_current_run && upgrade.counts_as_failure());
-        let has_left_unhealthy = is_current_run && position.is_none() && upgrade.has_open_problem();
-        set_membership(&mut self.waves[wave].incidents.unlisted, id, has_left_unhealthy);
+        let stored_wave = self.spec.waves.iter().position(|wave| wave.name == upgrade.wave);
+        let own_wave = stored_wave.or_else(|| self.members[position?].wave).unwrap_or(0);
+        for (wave, wave_index) in self.waves.iter_mut().enumerate() {
+            let counts_here = is_current_run && wave == own_wave;
+            set_membership(&mut wave_index.failed, id, counts_here && upgrade.counts_as_failure());
+            set_membership(&mut wave_index.open_problems, id, counts_here && upgrade.has_open_problem());
+        }
         set_membership(&mut self.rollback_failed, id, is_current_run && upgrade.phase() == Phase::RollbackFailed);
     }
 }

@@ -43,7 +43,11 @@ impl RunIndex {
         if failed.len() <= max_failures {
             return None;
         }
-        let failed = short_list(failed.iter().map(|id| self.display_name(id)));
+        let name = |id: &UpgradeId| {
+            let note = if self.positions.contains_key(id) { "" } else { " (removed, so skip or accept it)" };
+            format!("{}{note}", self.display_name(id))
+        };
+        let failed = short_list(failed.iter().map(name));
         let WaveIndex { size, size_at_halt, .. } = self.waves[wave];
         let mut limit = max_failures.to_string();
         if let Some(size_at_halt) = size_at_halt

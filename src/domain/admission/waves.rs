@@ -43,6 +43,7 @@ impl RunIndex {
         let pause = context.fleet_pause.or_else(|| run.current_pause());
         run.blocked = context.blocked;
         self.record_sizes_at_halt(run, context.may_lack_members);
+        self.record_open_problems(run);
         self.record_failed_versions(run);
         let halt = run.blocked.clone().or_else(|| self.halt(run));
         let failure_gate =

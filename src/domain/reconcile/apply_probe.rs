@@ -146,6 +146,7 @@ impl ClusterReconciler {
             let mut observed_time = self.observed_times.remove(&spec.id).unwrap_or_default();
             let elapsed = observed_time.since_last_probe(took, now);
             let mut upgrade = Upgrade::clone(&before);
+            super::apply_spec::update_wave(&mut upgrade, &spec);
             observed_time.count_stuck_time(&mut upgrade, elapsed, spec.rollout.defer_after);
             let mut action = NextAction::None;
             let mut next_probe = ProbeTiming::default();

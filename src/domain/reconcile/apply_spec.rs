@@ -12,6 +12,18 @@ use crate::domain::{
     upgrade::{Omission, Upgrade, UpgradeEvent},
 };
 
+/// Moves the upgrade to the wave of its spec. A failure or an open problem stays with the wave that it arose in, so
+/// that a new label does not move it to a wave with a larger `maxFailures`.
+pub(super) fn update_wave(upgrade: &mut Upgrade, spec: &UpgradeSpec) {
+    if upgrade.wave == spec.wave {
+        return;
+    }
+    let has_problem = upgrade.counts_as_failure() || upgrade.has_open_problem();
+    if !has_problem || spec.rollout.waves.iter().all(|wave| wave.name != upgrade.wave) {
+        upgrade.wave = spec.wave.clone();
+    }
+}
+
 impl ClusterReconciler {
     /// Takes the upgrades that the fleet file asks for in this cluster.
     pub fn apply_spec(&mut self, requested: Arc<[UpgradeSpec]>, now: Timestamp) -> Vec<Change> {
@@ -74,7 +86,7 @@ impl ClusterReconciler {
             changes.extend(self.edit(&id, now, |upgrade| {
                 upgrade.listed = false;
                 upgrade.unlisted_at.get_or_insert(now);
-                // A rollback or an incident stops the run, and must survive a fleet file that leaves the target out.
+                // A rollback or an open problem stops the run, and must survive a fleet file that leaves the target out.
                 let stops_run = upgrade.rollback().is_some() || upgrade.has_open_problem();
                 if upgrade.is_waiting() && !stops_run && !id.target.is_selector_placeholder() {
                     upgrade.transition(UpgradeEvent::Omitted(Omission::Removed, vec![Wait::removed()]), now);
@@ -105,7 +117,7 @@ impl ClusterReconciler {
                 }
                 upgrade.listed = true;
                 upgrade.unlisted_at = None;
-                upgrade.wave = wave.clone();
+                update_wave(upgrade, spec);
                 upgrade.transition(UpgradeEvent::Relisted, now);
             });
         }

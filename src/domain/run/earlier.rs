@@ -16,7 +16,7 @@ const MAX_REMEMBERED_DIGESTS: usize = 200;
 /// A rollout's record of its earlier runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EarlierRuns {
-    /// The runs that ended while halted, or were rolled back.
+    /// The runs that ended while halted or with open problems, or were rolled back.
     pub bad: Vec<BadRun>,
     /// The runs that never completed.
     pub unfinished: Vec<RunNumber>,
@@ -24,7 +24,7 @@ pub struct EarlierRuns {
     pub digests: ImageDigests,
 }
 
-/// A run that ended while halted, or was rolled back. A later run of the same version starts halted.
+/// A run that ended while halted or with open problems, or was rolled back. A later run of its version starts halted.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BadRun {
     pub number: RunNumber,
@@ -67,7 +67,8 @@ impl Run {
     /// The record that the next run gets, if this run ends now.
     pub(super) fn earlier_runs_for_next(&self) -> EarlierRuns {
         let mut earlier = self.earlier.clone();
-        if self.state.shows_bad_version() && !earlier.bad.iter().any(|bad| self.is_repeat_of(bad)) {
+        let is_bad = self.state.shows_bad_version() || self.has_open_problems;
+        if is_bad && !earlier.bad.iter().any(|bad| self.is_repeat_of(bad)) {
             earlier.bad.push(BadRun {
                 number: self.number,
                 version: self.version.clone(),
@@ -89,7 +90,7 @@ impl Run {
     pub(super) fn halt_if_version_is_bad(&mut self) {
         let Some(bad) = self.earlier.bad.iter().find(|bad| self.is_repeat_of(bad)) else { return };
         let message = format!(
-            "version {} was halted or rolled back in run {}; to try it again: `fleetup retry {} --all-clusters`",
+            "version {} was halted, rolled back or left unhealthy in run {}; to try it again: `fleetup retry {} --all-clusters`",
             self.repeated_version(bad).unwrap_or(&self.version),
             bad.number,
             self.rollout

@@ -73,6 +73,9 @@ pub struct Run {
     state: RunState,
     /// The run was halted when a person aborted it or rolled it back.
     pub was_halted: bool,
+    /// A wave has more targets that are unhealthy on the version than could fail without a halt. A later run does not
+    /// know these targets, so a run that ends this way marks its version as bad.
+    pub has_open_problems: bool,
     /// The run has been `Completed` at some time, even if its phase has changed since.
     pub has_completed: bool,
     pub waves: Vec<WaveState>,
@@ -128,6 +131,7 @@ impl Run {
             blocked: None,
             may_follow_on: false,
             was_halted: false,
+            has_open_problems: false,
             state: RunState::Forward(ForwardStatus::Progressing(None)),
             has_completed: false,
             waves: Vec::new(),

@@ -28,7 +28,7 @@ pub enum RunPhase {
 /// The state of a run, which [`transition`] changes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RunState {
-    /// The version was halted or rolled back in an earlier run, so nothing starts until `retry`.
+    /// The version was halted, rolled back or left unhealthy in an earlier run, so nothing starts until `retry`.
     FailedBefore(Wait),
     Forward(ForwardStatus),
     /// `is_bad` is set if the run was halted or rolling back when it was aborted.

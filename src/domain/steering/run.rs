@@ -110,7 +110,7 @@ impl Command {
         message
     }
 
-    /// Lets a run start although its version was halted or rolled back in an earlier run.
+    /// Lets a run start although its version was halted, rolled back or left unhealthy in an earlier run.
     pub(super) fn retry_run(&self, run: &mut Run) -> String {
         run.transition(RunEvent::Retried);
         format!("Version {} of {} is tried again, from the first wave.", run.version, run.rollout)

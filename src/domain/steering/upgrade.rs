@@ -8,8 +8,8 @@ use crate::domain::{
         wait::Reason,
     },
     upgrade::{
-        Omission, OnVersionCause, Phase, RollbackRequest, SoakRole, Upgrade, UpgradeEvent, UpgradeState,
-        attempt::AttemptStage,
+        ActiveAttempt, Omission, OnVersionCause, Phase, RollbackRequest, SoakRole, Upgrade, UpgradeEvent, UpgradeState,
+        attempt::{Attempt, AttemptStage},
     },
 };
 
@@ -31,6 +31,10 @@ enum ConflictCause {
     InFlight,
     #[error("its attempt has to end first; `pause` and then `abort` end the attempt")]
     InFlightAndPausable,
+    #[error("its cluster went down while the target was unhealthy; wait for the cluster, or `skip` ends the attempt")]
+    DownAfterProblem,
+    #[error("its target has shown a problem, so the attempt has to fail or recover first")]
+    InFlightWithProblem,
     #[error("has not joined this run yet")]
     InEarlierRun,
     #[error("has no failure to accept")]
@@ -61,7 +65,13 @@ enum ConflictCause {
 
 impl ConflictCause {
     fn in_flight(upgrade: &Upgrade) -> Self {
-        if upgrade.in_flight().is_some_and(|attempt| attempt.policy.capabilities.pausable) {
+        let is_stoppable =
+            |attempt: &Attempt| attempt.policy.capabilities.pausable && attempt.stage == AttemptStage::Forward;
+        if upgrade.active_attempt().is_some_and(ActiveAttempt::is_stuck_after_problem) {
+            Self::DownAfterProblem
+        } else if upgrade.has_open_problem() && !upgrade.listed {
+            Self::InFlightWithProblem
+        } else if upgrade.in_flight().is_some_and(is_stoppable) {
             Self::InFlightAndPausable
         } else {
             Self::InFlight

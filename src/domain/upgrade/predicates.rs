@@ -126,7 +126,8 @@ impl Upgrade {
 
     /// Whether the target was unhealthy on the version when it was last seen, and has neither failed nor been excused.
     pub fn has_open_problem(&self) -> bool {
-        (self.has_counted_incident() && !self.counts_as_failure())
+        self.is_unhealthy_on_version()
+            || (self.has_counted_incident() && !self.counts_as_failure())
             || (self.has_problem_in_flight() && !self.has_failure())
     }
 

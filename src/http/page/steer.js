@@ -58,7 +58,7 @@ const VARIANTS = {
   ],
   badVersion: [
     "Retry version",
-    "This version was halted or rolled back in an earlier run. It starts again from the first wave.",
+    "This version was halted, rolled back or left unhealthy in an earlier run. It starts again from the first wave.",
   ],
   excuse: [
     "Excuse",

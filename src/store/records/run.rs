@@ -82,6 +82,8 @@ pub struct RunRecord {
     commit: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     was_halted: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    has_open_problems: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -297,6 +299,7 @@ impl From<&Run> for RunRecord {
             may_follow_on: run.may_follow_on,
             commit: run.commit.clone(),
             was_halted: run.was_halted,
+            has_open_problems: run.has_open_problems,
         }
     }
 }
@@ -354,6 +357,7 @@ impl From<RunRecord> for Run {
         run.may_follow_on = record.may_follow_on;
         run.commit = record.commit;
         run.was_halted = record.was_halted;
+        run.has_open_problems = record.has_open_problems;
         run.has_completed = record.has_completed || record.phase == RunPhase::Completed;
         run.waves = record.waves.into_iter().map(WaveState::from).collect();
         let bad = record.bad_runs.into_iter().map(|BadRunRecord { number, version, run_key, failed_versions }| {

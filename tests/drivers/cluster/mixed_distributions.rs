@@ -136,7 +136,7 @@ async fn an_overrides_failed_version_stays_bad_when_another_version_of_the_rollo
     env.run_once(1).await;
     env.patch_rollout(json!({"version": "1.1.1"}));
     let run = env.run_once(1).await["rollouts"][0].take();
-    assert_contains_all(&run, &["FailedBefore", "version 1.2.0 was halted or rolled back in run 1"]);
+    assert_contains_all(&run, &["FailedBefore", "version 1.2.0 was halted, rolled back or left unhealthy in run 1"]);
     assert_eq!(env.attempts().await, ["1.0.0 1.2.0 rolled_back"]);
 
     // The rollout's own versions have never failed.

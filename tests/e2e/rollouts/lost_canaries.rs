@@ -1,4 +1,4 @@
-//! Canaries that go down, or leave the fleet, after they have shown a problem with the version.
+//! Canaries that go down, or leave their wave or run, after they have shown a problem with the version.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::support::{
     api_proxy::ApiProxy,
     assert_contains_all,
     member::{Backend, Member},
-    test_env::{Daemon, TestEnv, rollout},
+    test_env::{Daemon, TestEnv, rollout, upgrade},
     wait_until,
 };
 
@@ -37,7 +37,7 @@ fn drop_lost_canary(env: &TestEnv) -> Value {
 /// Waits until the lost canary is all that keeps its wave from passing.
 async fn wait_until_only_lost_canary_blocks(daemon: &Daemon<'_>) {
     let wave = async || daemon.status().await["rollouts"][0]["waves"][0].clone();
-    let wave = wait_until(wave, |wave| wave["message"].to_string().contains("left the rollout")).await;
+    let wave = wait_until(wave, |wave| wave["message"].to_string().contains("when they left it")).await;
     assert_contains_all(&wave["message"], &["lost", "fleetup skip cart --cluster"]);
     daemon.wait_for_upgrade("prod", "Pending UpgradedUnhealthy").await;
 }
@@ -129,4 +129,88 @@ async fn skip_ends_the_attempt_of_a_canary_that_has_gone_down_while_crashing_and
     daemon.wait_for_upgrade("prod", "Upgraded").await;
     assert_eq!(env.read("hooks.log").lines().filter(|line| *line == "lost failed").count(), 1);
     assert_eq!(env.attempts().await.iter().filter(|attempt| attempt.ends_with("failed")).count(), 1);
+}
+
+#[tokio::test]
+async fn a_failed_canary_that_is_retried_and_then_leaves_the_fleet_still_blocks_the_run() {
+    let (env, [_kept, lost, prod], _proxy) = fleet_with_two_canaries("1s").await;
+    env.patch_rollout(json!({"faultyFor": "200ms"}));
+    lost.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    env.run_once(1).await;
+    env.run_ok("retry cart --cluster lost").await;
+    drop_lost_canary(&env);
+    assert_eq!(env.run_once(3).await["rollouts"][0]["reason"], "UpgradedUnhealthy");
+    assert_contains_all(&json!(env.run_ok("status").await), &["Needs a person", "when they left it: lost"]);
+    prod.assert_untouched().await;
+}
+
+/// Puts `lost` into the wave `prod`, which allows a failure.
+fn relabel_lost_canary(env: &TestEnv) {
+    env.edit_fleet(|fleet| {
+        fleet["clusters"][1]["labels"]["env"] = json!("prod");
+        fleet["rollouts"][0]["waves"][0]["soak"] = json!("1s");
+        fleet["rollouts"][0]["waves"][1]["maxFailures"] = json!(1);
+    });
+}
+
+#[tokio::test]
+async fn a_failed_canary_that_is_moved_to_a_wave_with_a_failure_budget_still_halts_its_own_wave() {
+    let (env, [_kept, lost, prod], _proxy) = fleet_with_two_canaries("1s").await;
+    env.patch_rollout(json!({"faultyFor": "200ms"}));
+    lost.inject(|faults| faults.crashing.extend(["1.1.0".into()]));
+    env.run_once(1).await;
+    relabel_lost_canary(&env);
+    let status = env.run_once(1).await;
+    assert_contains_all(&status["rollouts"][0]["message"], &["wave canary are over maxFailures (0): lost"]);
+    prod.assert_untouched().await;
+
+    env.run_ok("resume cart --accept-failures").await;
+    let status = env.run_once(1).await;
+    assert_eq!(upgrade(&status, "lost")["wave"], "prod");
+    assert_eq!(upgrade(&status, "prod")["phase"], "Upgraded");
+}
+
+#[tokio::test]
+async fn a_canary_that_is_moved_to_another_wave_during_an_incident_blocks_its_own_wave_until_it_recovers() {
+    let (env, [_kept, lost, prod], _proxy) = fleet_with_two_canaries("1h").await;
+    let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+    daemon.wait_for_run("Progressing Soaking").await;
+    lost.break_pod("cart-0").await;
+    daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
+    relabel_lost_canary(&env);
+    wait_until_only_lost_canary_blocks(&daemon).await;
+    prod.assert_untouched().await;
+
+    lost.inject(|faults| faults.broken_pods.clear());
+    lost.pods().delete("cart-0", &Default::default()).await.unwrap();
+    env.patch_rollout(json!({"faultyFor": "200ms"}));
+    daemon.wait_for_run("Completed").await;
+    wait_until(async || upgrade(&daemon.status().await, "lost"), |lost| lost["wave"] == "prod").await;
+}
+
+#[tokio::test]
+async fn a_canary_that_is_down_after_an_incident_outlasts_a_rename_and_a_change_of_version_and_back() {
+    let rename = [json!({"name": "basket"})];
+    let change_and_back = [json!({"version": "1.2.0", "paused": true}), json!({"version": "1.1.0", "paused": false})];
+    for (name, edits) in [("basket", &rename[..]), ("cart", &change_and_back[..])] {
+        let (env, [_kept, lost, prod], proxy) = fleet_with_two_canaries("1h").await;
+        let daemon = env.start_daemon(&["--probe-interval", "1s"]).await;
+        daemon.wait_for_run("Progressing Soaking").await;
+        lost.break_pod("cart-0").await;
+        daemon.wait_for_run("Progressing UpgradedUnhealthy").await;
+        proxy.set_disconnected(true);
+        daemon.kill().await;
+
+        env.edit_fleet(|fleet| fleet["rollouts"][0]["waves"][0]["soak"] = json!("1s"));
+        let mut status = Value::Null;
+        for edit in edits {
+            env.patch_rollout(edit.clone());
+            status = env.run_once(if edit["paused"] == true { 3 } else { 1 }).await;
+        }
+        assert_eq!(status["rollouts"][0]["reason"], "FailedBefore", "{name}");
+        prod.assert_untouched().await;
+
+        env.run_ok(&format!("retry {name} --all-clusters")).await;
+        env.start_daemon(&["--probe-interval", "1s"]).await.wait_for_upgrade("prod", "Upgraded").await;
+    }
 }

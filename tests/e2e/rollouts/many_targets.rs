@@ -316,7 +316,7 @@ async fn each_unhealthy_target_of_a_cluster_counts_against_max_deferred() {
 }
 
 #[tokio::test]
-async fn a_target_that_is_deleted_in_flight_stays_in_the_status_until_it_is_retried() {
+async fn a_target_that_is_deleted_in_flight_stays_in_the_status_until_it_is_skipped() {
     let member = member_with_databases(Backend::Simulated, "one").await;
     member.hang_pods_on("1.1.0");
     let env = TestEnv::new(&[&member], databases(json!({})));
@@ -329,7 +329,10 @@ async fn a_target_that_is_deleted_in_flight_stays_in_the_status_until_it_is_retr
     daemon.kill().await;
     assert_eq!(targets_in(&env.run_once(1).await, "Failed Invalid"), ["db-00"]);
 
+    // A retry cannot show that a deleted target is healthy.
     env.run_ok("retry cart --cluster one").await;
+    assert_contains_all(&env.run_once(3).await["rollouts"][0]["message"], &["db-00", "fleetup skip"]);
+    env.run_ok(&format!("skip cart --cluster one --target statefulset/{}/db-00", member.namespace)).await;
     let status = env.run_once(0).await;
     assert_eq!(targets_in(&status, "Upgraded").len(), TARGETS - 1);
 }
