@@ -140,7 +140,7 @@ async fn a_failed_canary_that_is_retried_and_then_leaves_the_fleet_still_blocks_
     env.run_ok("retry cart --cluster lost").await;
     drop_lost_canary(&env);
     assert_eq!(env.run_once(3).await["rollouts"][0]["reason"], "UpgradedUnhealthy");
-    assert_contains_all(&json!(env.run_ok("status").await), &["Needs a person", "when they left it: lost"]);
+    assert_contains_all(env.run_ok("status").await, &["Needs a person", "when they left it: lost"]);
     prod.assert_untouched().await;
 }
 
