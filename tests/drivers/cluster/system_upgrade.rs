@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::{
     conformance::scenarios::prepare,
     support::{
+        api_proxy::Intercept,
         assert_contains_all,
         member::{Backend, Member},
         targets::{Fixture, cluster::K3s},
@@ -119,4 +120,20 @@ async fn a_job_that_fails_on_a_new_minor_of_k3s_names_the_rule_about_build_dates
         &upgrade(&env.run_once(1).await, "one")["message"],
         &["node server-1", "built in an earlier month"],
     );
+}
+
+#[tokio::test]
+async fn a_job_that_fails_before_the_watch_shows_its_plan_is_kept() {
+    let (member, proxy, env) = prepare::<K3s>(Backend::Simulated, K3s::FROM, json!({})).await;
+    K3s::make_faulty(&member);
+    let plan_created = proxy.intercept(("POST", "/plans"), Intercept::HoldRequest);
+    let daemon = env.start_daemon(&[]).await;
+    plan_created.await;
+    let plans_watched = proxy.intercept(("GET", "/plans"), Intercept::HoldRequest);
+    proxy.release_request();
+    plans_watched.await;
+    let failed = daemon.wait_for_upgrade("one", "Failed OperatorFailed").await;
+    assert_contains_all(&failed["message"], &["the Job for node server-1 failed"]);
+    let writes = proxy.writes();
+    assert!(!writes.iter().any(|write| write.starts_with("DELETE") && write.contains("/jobs/")), "{writes:#?}");
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::batch::v1::Job;
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 
 use super::{
     GROUP, SystemUpgradeDriver, distribution,
@@ -45,15 +45,24 @@ fn job_condition<'a>(job: &'a Job, kind: &str) -> Option<&'a str> {
     Some(condition.message.as_deref().unwrap_or_default())
 }
 
+async fn read_plans(settings: &SystemUpgradeDriver, reader: &mut Reader) -> Result<Vec<Arc<Plan>>, ObserveError> {
+    let plans = if_served(reader.list::<Plan>(settings.namespace(), Filter::All).await)?;
+    Ok(plans.ok_or_else(|| TargetError::kind_not_served("Plan", "upgrade.cattle.io/v1"))?)
+}
+
 impl SystemUpgradeObservation {
     pub async fn read(settings: &SystemUpgradeDriver, reader: &mut Reader, to: &Version) -> Result<Self, ObserveError> {
-        let plans = if_served(reader.list::<Plan>(settings.namespace(), Filter::All).await)?
-            .ok_or_else(|| TargetError::kind_not_served("Plan", "upgrade.cattle.io/v1"))?;
+        let plans = read_plans(settings, reader).await?;
         let job_selector = format!("{GROUP}/plan in ({})", NodeRole::UPGRADE_ORDER.map(NodeRole::plan_name).join(","));
         let jobs = reader.list::<Job>(settings.namespace(), Filter::Labels(job_selector)).await?;
         let reason = "the upgrade image is for Linux, so Windows nodes are left out; upgrade them yourself";
         let nodes = Nodes::read(reader).await?.excluding(Node::is_windows, reason);
         let mut observation = Self { settings: settings.clone(), plans, jobs, nodes, may_delete_jobs: true };
+        if observation.leftover_job(to).is_some() {
+            // The watch of the Plans may lag behind that of the Jobs, and a Job that has just failed must be kept.
+            reader.relist(&Plan::url_path(&(), Some(settings.namespace())));
+            observation.plans = read_plans(settings, reader).await?;
+        }
         if observation.leftover_job(to).is_some() {
             observation.may_delete_jobs =
                 rbac::missing(reader.client(), &settings.job_delete_permissions()).await?.is_none();
