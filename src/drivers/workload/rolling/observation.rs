@@ -180,8 +180,10 @@ impl<K: Rolling> RollingObservation<K> {
             pods::not_ready_reason(pod)
         } else if updated < desired.max(existing) && !self.is_held() {
             format!("{updated} of {} pods are updated", desired.max(existing))
-        } else if available < desired || usize::try_from(desired).is_ok_and(|desired| ready < desired) {
+        } else if available < desired {
             format!("{available} of {desired} pods are available")
+        } else if usize::try_from(desired).is_ok_and(|desired| ready < desired) {
+            format!("{ready} of {desired} pods are ready")
         } else {
             return None;
         };
