@@ -3,6 +3,7 @@
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use strum::IntoEnumIterator;
+use tokio::sync::RwLock;
 
 use crate::support::{
     campaign::{
@@ -14,8 +15,13 @@ use crate::support::{
     test_env::{TestEnv, rollout},
 };
 
+/// A campaign of many daemons leaves a real controller too little CPU time to follow an autoscaler. Such campaigns share
+/// this lock, and a test that needs a prompt controller takes it alone.
+pub static CORES: RwLock<()> = RwLock::const_new(());
+
 #[tokio::test]
 async fn a_scenario_for_each_kind_of_fault_violates_no_invariant() {
+    let _cores = CORES.read().await;
     // A test cannot build the released binary, so here this build replaces itself.
     let replacing = Scenario::replacing(0, env!("CARGO_BIN_EXE_fleetup"));
     let scenarios = (0..).take(Fault::iter().len()).map(Scenario::new).chain([replacing]);
@@ -33,6 +39,7 @@ async fn killing_the_daemon_on_a_real_api_server_violates_no_invariant() {
 
 #[tokio::test]
 async fn the_invariant_checker_reports_each_disabled_guard() {
+    let _cores = CORES.read().await;
     let report = run_campaign(Backend::Simulated, Guard::iter().map(Guard::scenario), 8).await;
     for guard in Guard::iter() {
         let title = format!("{}:", guard.scenario().title());

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::campaign::CORES;
 use crate::{
     conformance::scenarios::prepare,
     support::{
@@ -40,6 +41,7 @@ async fn a_daemon_set_is_upgraded_while_nodes_join_and_leave() {
 
 #[tokio::test]
 async fn a_deployment_is_upgraded_while_it_is_autoscaled() {
+    let _cores = CORES.write().await;
     succeeds_under_churn::<Deployment>(Backend::RealA).await;
 }
 
